@@ -1,0 +1,1 @@
+"""Structure, checking and batching of multimodal data. Nothing here knows of Pyro."""

@@ -1,0 +1,116 @@
+"""Rows as tensors: what a model and a guide are called with."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from pyro_mmlda.data.matrices import Array, dense, row_totals
+from pyro_mmlda.data.multimodal import MultimodalData
+from pyro_mmlda.data.schema import Schema
+from pyro_mmlda.data.sparse_rows import SparseRows
+from pyro_mmlda.data.weights import Weights
+
+Values: TypeAlias = Tensor | SparseRows
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some rows of a data set of `n_total` rows. Each dict is keyed by modality."""
+
+    values: dict[str, Values]
+    """(rows, features), with zeros where the modality is missing."""
+    observed: dict[str, Tensor]
+    totals: dict[str, Tensor]
+    weights: dict[str, Tensor]
+    """Each row's multiplier of its log-likelihood."""
+    rows: Tensor
+    """Positions in the data set."""
+    n_total: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def dense(self, modality: str) -> Tensor:
+        """A modality's values as an ordinary tensor, however they are stored."""
+        return self.values[modality].to_dense()
+
+    def without(self, modality: str) -> "Batch":
+        parts = self.values, self.observed, self.totals, self.weights
+        kept: list[Any] = [{m: x for m, x in part.items() if m != modality} for part in parts]
+        return Batch(*kept, self.rows, self.n_total)
+
+    def unweighted(self) -> "Batch":
+        return replace(self, weights={m: torch.ones_like(w) for m, w in self.weights.items()})
+
+    def to(self, device: torch.device) -> "Batch":
+        return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), self)
+
+
+torch.export.register_dataclass(SparseRows)
+torch.export.register_dataclass(Batch)
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """Cuts checked data into batches on a device."""
+
+    data: MultimodalData
+    schema: Schema
+    weights: Weights | None = None
+    device: torch.device = CPU
+    dtype: torch.dtype = torch.float32
+    sparse: bool = True
+    """Whether tokens become `SparseRows`. Stock Pyro tools need dense tensors."""
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def take(self, rows: Array) -> Batch:
+        values, observed, totals, weights = {}, {}, {}, {}
+        for name, matrix in self.data.matrices.items():
+            part = matrix[rows]
+            total = row_totals(part)
+            if self._stays_sparse(name):
+                flat = part.reshape(len(rows), self.schema.width(name)).astype(float)
+                values[name] = SparseRows.from_scipy(sparse.csr_array(flat), self.dtype)
+            else:
+                values[name] = self._tensor(dense(part)).flatten(1)
+            observed[name] = torch.from_numpy(self.data.observed[name][rows])
+            totals[name] = self._tensor(total)
+            weight = self.weights.per_row(name, total) if self.weights else np.ones(len(rows))
+            weights[name] = self._tensor(weight)
+        batch = Batch(values, observed, totals, weights, torch.from_numpy(rows), len(self))
+        return batch if self.device == CPU else batch.to(self.device)
+
+    def whole(self) -> Batch:
+        return self.take(np.arange(len(self)))
+
+    def in_order(self, size: int) -> Iterator[Batch]:
+        return map(self.take, even_parts(np.arange(len(self)), size))
+
+    def n_entries(self) -> int:
+        """How many numbers all batches hold together, at most."""
+        return sum(
+            x.size if self._stays_sparse(name) else math.prod(x.shape)
+            for name, x in self.data.matrices.items()
+        )
+
+    def _stays_sparse(self, name: str) -> bool:
+        return self.sparse and self.schema.kinds[name] == "tokens"
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array, dtype=float)).to(self.dtype)
+
+
+def even_parts(rows: Array, size: int) -> list[Array]:
+    """Split into parts of at most `size` that differ by at most one, so that none is short."""
+    return np.array_split(rows, max(1, math.ceil(len(rows) / size)))

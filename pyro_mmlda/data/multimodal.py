@@ -1,0 +1,156 @@
+"""The checked form of a user's data."""
+
+import copy
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyro_mmlda.data.matrices import (
+    Array,
+    Matrix,
+    as_matrix,
+    refuse_values,
+    row_totals,
+    value_range,
+    zero_rows,
+)
+from pyro_mmlda.data.structure import check_name
+
+BARE_MODALITY = "x"
+"""The name of the only modality when `X` is a matrix and not a mapping."""
+
+
+class MultimodalData:
+    """Matrices that share their rows, indexable by row as scikit-learn's splitters need.
+
+    `X` maps modality names to NumPy, SciPy sparse, PyTorch or pandas matrices. A modality is
+    missing for a row that is all NaN, or whose entry in the boolean `observed[name]` is False.
+
+    >>> data = MultimodalData({"touch": [[1, 0], [np.nan, np.nan], [2, 5]]})
+    >>> data[1:].observed["touch"].tolist()
+    [False, True]
+    """
+
+    matrices: dict[str, Matrix]
+    """Finite values, with zeros in the missing rows."""
+    observed: dict[str, Array]
+    index: pd.Index | None
+    columns: dict[str, pd.Index]
+
+    def __init__(self, X: Any, observed: Mapping[str, Any] | None = None) -> None:
+        sources = _by_name(X)
+        masks = dict(observed or {})
+        for name in masks:
+            check_name("modality in observed", name, sources)
+        self.matrices = {name: as_matrix(name, source) for name, source in sources.items()}
+        _check_row_counts(self.matrices)
+        frames = {name: x for name, x in sources.items() if isinstance(x, pd.DataFrame)}
+        self.columns = {name: frame.columns for name, frame in frames.items()}
+        self.index = _shared_index(
+            {f"modality {name!r}": frame.index for name, frame in frames.items()}
+            | {f"observed[{n!r}]": m.index for n, m in masks.items() if isinstance(m, pd.Series)}
+        )
+        self.observed = {}
+        for name, matrix in self.matrices.items():
+            self.matrices[name], self.observed[name] = _clear_missing(name, matrix, masks.get(name))
+        if isinstance(X, MultimodalData):
+            self.index, self.columns = X.index, dict(X.columns)
+            self.observed = {name: self.observed[name] & X.observed[name] for name in sources}
+
+    def __len__(self) -> int:
+        return len(next(iter(self.observed.values())))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Rows and modalities."""
+        return len(self), len(self.matrices)
+
+    def __getitem__(self, rows: Any) -> "MultimodalData":
+        """The rows at some positions, in a slice, or under a boolean mask."""
+        if isinstance(rows, str):
+            raise TypeError(f"Indexing selects rows. For a modality use data.matrices[{rows!r}].")
+        rows = np.atleast_1d(np.arange(len(self))[rows])
+        part = copy.copy(self)
+        part.matrices = {name: matrix[rows] for name, matrix in self.matrices.items()}
+        part.observed = {name: mask[rows] for name, mask in self.observed.items()}
+        part.index = None if self.index is None else self.index[rows]
+        return part
+
+    def select(self, modalities: Iterable[str]) -> "MultimodalData":
+        """The same rows with only some modalities."""
+        names = list(modalities)
+        for name in names:
+            check_name("modality", name, self.matrices)
+        part = copy.copy(self)
+        part.matrices = {name: self.matrices[name] for name in names}
+        part.observed = {name: self.observed[name] for name in names}
+        part.columns = {name: self.columns[name] for name in names if name in self.columns}
+        return part
+
+    def __repr__(self) -> str:
+        shapes = ", ".join(f"{name}: {x.shape[1:]}" for name, x in self.matrices.items())
+        return f"MultimodalData({len(self)} rows; {shapes})"
+
+
+def as_multimodal(X: Any) -> MultimodalData:
+    return X if isinstance(X, MultimodalData) else MultimodalData(X)
+
+
+def _by_name(X: Any) -> dict[str, Any]:
+    if isinstance(X, MultimodalData):
+        return X.matrices
+    # SciPy's dictionary-of-keys matrix is a Mapping too.
+    if not isinstance(X, Mapping) or hasattr(X, "shape"):
+        return {BARE_MODALITY: X}
+    if not X or not all(isinstance(name, str) for name in X):
+        raise ValueError(f"X needs at least one modality, each named by a string, not {list(X)}.")
+    return dict(X)
+
+
+def _check_row_counts(matrices: Mapping[str, Matrix]) -> None:
+    counts = {name: matrix.shape[0] for name, matrix in matrices.items()}
+    if len(set(counts.values())) > 1:
+        raise ValueError(
+            f"The modalities have unequal row counts: {counts}. Each needs one row per sample; "
+            "fill a row with NaN where a modality is missing."
+        )
+
+
+def _shared_index(indexes: Mapping[str, pd.Index]) -> pd.Index | None:
+    """Rows are never reordered, since results are plain arrays whose order must be evident."""
+    if not indexes:
+        return None
+    (first_name, first), *others = indexes.items()
+    for name, index in others:
+        if not index.equals(first):
+            pairs = enumerate(zip(index, first, strict=False))
+            row, (found, expected) = next(
+                (pair for pair in pairs if pair[1][0] != pair[1][1]), (0, (index, first))
+            )
+            raise ValueError(
+                f"Row {row} is labelled {found!r} in {name} but {expected!r} in {first_name}. "
+                "Put the rows in one order with reindex, or drop the labels with to_numpy."
+            )
+    return first
+
+
+def _clear_missing(name: str, matrix: Matrix, mask: Any) -> tuple[Matrix, Array]:
+    n_rows = matrix.shape[0]
+    observed = np.ones(n_rows, dtype=bool) if mask is None else np.array(mask)
+    if observed.shape != (n_rows,) or observed.dtype != bool:
+        raise ValueError(
+            f"observed[{name!r}] must be {n_rows} booleans, one per row, "
+            f"not {observed.dtype} of shape {observed.shape}."
+        )
+    finite = math.isfinite(sum(value_range(matrix)))
+    if not finite:
+        observed &= row_totals(matrix, np.isnan) < math.prod(matrix.shape[1:])
+    if not observed.all():
+        matrix = zero_rows(matrix, ~observed)
+    if not finite:
+        cure = "Replace it, or mark the modality as missing there by making the whole row NaN."
+        refuse_values(name, matrix, lambda values: ~np.isfinite(values), cure)
+    return matrix, observed

@@ -1,0 +1,100 @@
+"""What a fit expects of its input."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import pandas as pd
+
+from pyro_mmlda.data.matrices import Matrix, refuse_values, row_totals, value_range
+from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
+from pyro_mmlda.data.structure import check_name
+
+Kind: TypeAlias = Literal["tokens", "counts", "real"]
+"""Tokens are counts whose row total is given, so that a row of zeros observes nothing."""
+
+MAX_COUNT = 1e12
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Each modality's kind, the shape of one of its rows, and its column labels if it has any."""
+
+    kinds: dict[str, Kind]
+    shapes: dict[str, list[int]]
+    columns: dict[str, list[str]]
+
+    @classmethod
+    def of(cls, data: MultimodalData, kinds: Mapping[str, Kind]) -> "Schema":
+        return cls(
+            dict(kinds),
+            {name: list(data.matrices[name].shape[1:]) for name in kinds},
+            {name: [str(label) for label in labels] for name, labels in data.columns.items()},
+        )
+
+    def check(self, X: Any) -> MultimodalData:
+        """Check `X`, which may lack modalities, and put it in the order of the fit."""
+        data = as_multimodal(X)
+        for name in data.matrices:
+            check_name("modality", name, self.kinds)
+        data = data.select(name for name in self.kinds if name in data.matrices)
+        for name, matrix in data.matrices.items():
+            self._check_shape(name, matrix)
+            if self.kinds[name] != "real":
+                _check_counts(name, matrix)
+            if self.kinds[name] == "tokens":
+                data.observed[name] = data.observed[name] & (row_totals(matrix) > 0)
+            if name in self.columns and name in data.columns:
+                self._align_columns(name, data)
+        return data
+
+    def check_training(self, X: Any) -> MultimodalData:
+        """Check `X`, and that there is something to learn from in every modality."""
+        data = self.check(X)
+        for name, observed in data.observed.items():
+            if not observed.any():
+                raise ValueError(
+                    f"Modality {name!r} is observed in none of the {len(data)} rows. "
+                    "Give it data, or leave it out of the model."
+                )
+        return data
+
+    def width(self, name: str) -> int:
+        return math.prod(self.shapes[name])
+
+    def _check_shape(self, name: str, matrix: Matrix) -> None:
+        if list(matrix.shape[1:]) != self.shapes[name]:
+            found, expected = (
+                " x ".join(map(str, s)) for s in (matrix.shape[1:], self.shapes[name])
+            )
+            raise ValueError(
+                f"Modality {name!r} has {found} features, but the model was fitted on {expected}. "
+                "Use the same features, in the same order."
+            )
+
+    def _align_columns(self, name: str, data: MultimodalData) -> None:
+        labels, expected = [str(label) for label in data.columns[name]], self.columns[name]
+        if labels == expected:
+            return
+        if set(labels) != set(expected) or len(set(labels)) < len(labels):
+            column = next(i for i, label in enumerate(labels) if label != expected[i])
+            raise ValueError(
+                f"Column {column} of modality {name!r} is labelled {labels[column]!r}, but was "
+                f"{expected[column]!r} in the fit. Use the same labels, or drop them with to_numpy."
+            )
+        order = pd.Index(labels).get_indexer(pd.Index(expected))
+        data.matrices[name] = data.matrices[name][:, order]
+        data.columns[name] = data.columns[name][order]
+
+
+def _check_counts(name: str, matrix: Matrix) -> None:
+    lowest, highest = value_range(matrix)
+    if lowest < 0:
+        cure = (
+            f"Counts cannot be negative. For real values pass likelihoods={{{name!r}: 'gaussian'}}."
+        )
+        refuse_values(name, matrix, lambda values: values < 0, cure)
+    if highest > MAX_COUNT:
+        cure = f"Counts above {MAX_COUNT:g} are not supported. Scale the modality down."
+        refuse_values(name, matrix, lambda values: values > MAX_COUNT, cure)

@@ -1,0 +1,85 @@
+"""How much each modality's likelihood counts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from pyro_mmlda.data.matrices import Array, row_totals
+from pyro_mmlda.data.multimodal import MultimodalData
+from pyro_mmlda.data.schema import Schema
+from pyro_mmlda.data.structure import check_name
+
+BALANCED_LENGTH = 200.0
+"""The mean number of tokens in a row to which long modalities are scaled."""
+
+
+@dataclass(frozen=True)
+class TokensPerRow:
+    """Weights that rescale every row of a modality to one length, as Serket's users do."""
+
+    lengths: Mapping[str, float]
+
+
+WeightsOption: TypeAlias = Mapping[str, float] | TokensPerRow | Literal["auto"] | None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The weights of a fit. For a modality with a set row length, the multiplier is the mean."""
+
+    multipliers: dict[str, float]
+    row_lengths: dict[str, float]
+
+    @classmethod
+    def resolve(cls, option: WeightsOption, data: MultimodalData, schema: Schema) -> "Weights":
+        """Follow the user's option, and balance the modalities that it does not name."""
+        if option is None:
+            return cls(dict.fromkeys(schema.kinds, 1.0), {})
+        automatic = {name: _balance(name, data, schema) for name in schema.kinds}
+        if isinstance(option, TokensPerRow):
+            counted = [name for name, kind in schema.kinds.items() if kind != "real"]
+            lengths = _positive(option.lengths, counted)
+            means = {name: n / _lengths(name, data).mean() for name, n in lengths.items()}
+            return cls(automatic | {name: float(mean) for name, mean in means.items()}, lengths)
+        if isinstance(option, Mapping):
+            return cls(automatic | _positive(option, list(schema.kinds)), {})
+        if not isinstance(option, str) or option != "auto":
+            raise ValueError(
+                f"weights must be 'auto', None, a dict of multipliers or TokensPerRow, not {option!r}."
+            )
+        return cls(automatic, {})
+
+    def per_row(self, name: str, totals: Array) -> Array:
+        if name in self.row_lengths:
+            return self.row_lengths[name] / np.where(totals > 0, totals, 1.0)
+        return np.full(len(totals), self.multipliers[name])
+
+
+def _lengths(name: str, data: MultimodalData) -> Array:
+    return row_totals(data.matrices[name])[data.observed[name]]
+
+
+def _balance(name: str, data: MultimodalData, schema: Schema) -> float:
+    length = float(schema.width(name))
+    if schema.kinds[name] == "tokens":
+        lengths = _lengths(name, data)
+        length = float(lengths.mean())
+        # Rounding in a file moves a sum a little off 1. Rows of one whole token are not proportions.
+        if lengths.max() < 1.1 and row_totals(data.matrices[name], lambda x: x % 1).any():
+            return BALANCED_LENGTH / length
+    return min(1.0, BALANCED_LENGTH / length) if len(schema.kinds) > 1 else 1.0
+
+
+def _positive(values: Mapping[str, float], modalities: list[str]) -> dict[str, float]:
+    for name, value in values.items():
+        check_name("modality in weights", name, modalities)
+        if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+            raise ValueError(
+                f"The weight of modality {name!r} must be positive and finite, not {value!r}. "
+                "To ignore a modality, leave it out of the concepts and of X."
+            )
+    return {name: float(value) for name, value in values.items()}

@@ -1,0 +1,7 @@
+"""Built-in data that needs no download."""
+
+from pyro_mmlda.datasets.dataset import Dataset
+from pyro_mmlda.datasets.digits import load_digits
+from pyro_mmlda.datasets.smart_house import make_smart_house
+
+__all__ = ["Dataset", "load_digits", "make_smart_house"]

@@ -1,0 +1,18 @@
+"""scikit-learn's handwritten digits as multimodal counts."""
+
+import pandas as pd
+import sklearn.datasets
+
+from pyro_mmlda.data.structure import Concept
+from pyro_mmlda.datasets.dataset import Dataset
+
+
+def load_digits() -> Dataset:
+    """1,797 real digits, with the top and the bottom half of each image as a modality.
+
+    A feature counts the inked pixels in one 4 x 4 block of a 32 x 32 bitmap. The images are
+    E. Alpaydin and C. Kaynak's "Optical Recognition of Handwritten Digits" (UCI, 1998).
+    """
+    ink, digit = sklearn.datasets.load_digits(return_X_y=True, as_frame=True)
+    X = {"top": ink.iloc[:, :32].astype(int), "bottom": ink.iloc[:, 32:].astype(int)}
+    return Dataset(X, {"digit": Concept(10, list(X))}, None, pd.DataFrame({"digit": digit}))
