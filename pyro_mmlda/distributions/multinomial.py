@@ -1,0 +1,104 @@
+"""Multinomials whose probabilities are factorised, and whose rows have their own totals."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor
+
+from pyro_mmlda.data.batch import Values
+from pyro_mmlda.data.sparse_rows import SparseRows
+from pyro_mmlda.kernels.sparse import SMALLEST_PROBABILITY, matmul, mixture_log_kernel, row_sums
+
+
+class FactorisedMultinomial(TorchDistribution):
+    """Counts from (..., categories) `proportions` and (categories, features) `components`.
+
+    `log_prob` takes the total from the value, which may be fractional, and dense or `SparseRows`.
+    `totals` is what `sample` and `mean` use.
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    support = constraints.independent(constraints.nonnegative, 1)
+
+    def __init__(self, proportions: Tensor, components: Tensor, totals: Tensor | float = 1) -> None:
+        self.proportions, self.components = proportions, components
+        self.totals = torch.as_tensor(totals, dtype=components.dtype, device=components.device)
+        batch_shape = proportions.shape[:-1]
+        if self.totals.shape != batch_shape:
+            batch_shape = torch.broadcast_shapes(batch_shape, self.totals.shape)
+        super().__init__(batch_shape, components.shape[-1:], validate_args=False)
+
+    @property
+    def probs(self) -> Tensor:
+        raise NotImplementedError
+
+    def log_kernel(self, value: Values) -> Tensor:
+        """The sum of each count times its log-probability."""
+        raise NotImplementedError
+
+    @property
+    def mean(self) -> Tensor:
+        return self.totals[..., None] * self.probs
+
+    def log_prob(self, value: Values) -> Tensor:
+        return log_coefficient(value) + self.log_kernel(value)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "FactorisedMultinomial":
+        return type(self)(self.proportions.expand(*batch_shape, -1), self.components, self.totals)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        # PyTorch has no sampler for unequal totals, and its cost grows with the total.
+        rng = np.random.default_rng(int(torch.randint(2**62, ())))
+        probs = self.probs.detach().cpu().double()
+        counts = rng.multinomial(
+            self.totals.round().long().cpu().numpy(),
+            (probs / probs.sum(-1, keepdim=True)).numpy(),
+            (*sample_shape, *self.batch_shape),
+        )
+        return torch.from_numpy(counts).to(self.components)
+
+    def _combine(self) -> Tensor:
+        if self.components.dim() == 2:
+            return self.proportions @ self.components
+        # Components that are sampled have leading dimensions of their own.
+        return torch.einsum("...l,...lv->...v", self.proportions, self.components)
+
+
+class MixtureMultinomial(FactorisedMultinomial):
+    """`Multinomial(proportions @ components)`, where each component sums to 1."""
+
+    @property
+    def probs(self) -> Tensor:
+        return self._combine()
+
+    def log_kernel(self, value: Values) -> Tensor:
+        if isinstance(value, SparseRows):
+            proportions = self.proportions.expand(value.shape[0], -1)
+            return mixture_log_kernel(value, proportions, self.components)
+        return (value * self.probs.clamp_min(SMALLEST_PROBABILITY).log()).sum(-1)
+
+
+class ProductMultinomial(FactorisedMultinomial):
+    """`Multinomial(softmax(proportions @ components))`, where the components are logits."""
+
+    @property
+    def probs(self) -> Tensor:
+        return self._combine().softmax(-1)
+
+    def log_kernel(self, value: Values) -> Tensor:
+        if isinstance(value, SparseRows):
+            scores = (self.proportions * matmul(value, self.components.T)).sum(-1)
+            return scores - row_sums(value, value.values) * self._combine().logsumexp(-1)
+        return (value * self._combine().log_softmax(-1)).sum(-1)
+
+
+def log_coefficient(counts: Values) -> Tensor:
+    """The logarithm of the number of orders in which each row's tokens could have come."""
+    if isinstance(counts, Tensor):
+        return (counts.sum(-1) + 1).lgamma() - (counts + 1).lgamma().sum(-1)
+    return counts.keep(
+        "log_coefficient",
+        lambda x: (row_sums(x, x.values) + 1).lgamma() - row_sums(x, (x.values + 1).lgamma()),
+    )

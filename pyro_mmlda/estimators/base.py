@@ -1,0 +1,107 @@
+"""What every estimator has: nested parameters, an all-or-nothing fit, and saving."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Self
+
+import pandas as pd
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+from torch import nn
+
+from pyro_mmlda.data.schema import Schema
+from pyro_mmlda.data.structure import check_name
+from pyro_mmlda.estimators import storage
+from pyro_mmlda.inference.isolation import isolated, resolve_device, resolve_seed
+
+
+class Estimator(BaseEstimator):
+    """A fit is some plain attributes, named in `_facts`, and the tensors of `modules_`."""
+
+    _facts: tuple[str, ...] = ("schema_", "seed_", "history_")
+    schema_: Schema
+    seed_: int
+    history_: pd.DataFrame
+    modules_: nn.ModuleDict
+    device_: torch.device
+
+    def fit(self, X: Any, y: Any = None, *, validation: Any = None) -> Self:
+        """Learn from `X`; `y` is ignored. If this fails, an earlier fit stays whole.
+
+        With `validation` rows, their loss decides when to stop and which epoch to keep.
+        """
+        fitted = self._blank()
+        with fitted._isolated():
+            fitted._fit(X, validation)
+        self.__dict__ = fitted.__dict__
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, atomically."""
+        check_is_fitted(self)
+        description = {
+            "class": type(self).__name__,
+            "parameters": self.get_params(deep=False),
+            "facts": {name: getattr(self, name) for name in self._facts},
+        }
+        storage.write(path, description, self.modules_.state_dict())
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        parameters = super().get_params(deep=False)
+        return dict(_flatten(parameters)) if deep else parameters
+
+    def set_params(self, **parameters: Any) -> Self:
+        """Set parameters, nested ones too, such as `concepts__object__n_categories`."""
+        for key, value in sorted(parameters.items(), key=lambda item: item[0].count("__")):
+            name, *path = key.split("__")
+            check_name("parameter", name, self.get_params(deep=False))
+            setattr(self, name, _replaced(getattr(self, name), path, value))
+        return self
+
+    def _fit(self, X: Any, validation: Any) -> None:
+        raise NotImplementedError
+
+    def _assemble(self) -> None:
+        """Create `modules_` with the shapes that the facts imply, ready to load a state."""
+        raise NotImplementedError
+
+    def _blank(self) -> Self:
+        """An unfitted twin, with its seed and device chosen."""
+        blank = copy.copy(self)
+        blank.__dict__ = {name: v for name, v in vars(self).items() if not name.endswith("_")}
+        blank.seed_ = resolve_seed(getattr(self, "random_state", 0))
+        blank.device_ = resolve_device(getattr(self, "device", "cpu"))
+        return blank
+
+    def _isolated(self) -> AbstractContextManager[None]:
+        return isolated(self.seed_, self.device_)
+
+
+def _parts(value: Any) -> Mapping[str, Any]:
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, BaseEstimator):
+        return value.get_params(deep=False)
+    return value if isinstance(value, Mapping) else {}
+
+
+def _flatten(parts: Mapping[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
+    return [
+        pair
+        for name, part in parts.items()
+        for pair in [(f"{prefix}{name}", part), *_flatten(_parts(part), f"{prefix}{name}__")]
+    ]
+
+
+def _replaced(whole: Any, path: list[str], value: Any) -> Any:
+    """A copy with one nested part replaced, so that the caller's objects never change."""
+    if not path:
+        return value
+    parts = dict(_parts(whole))
+    check_name("nested parameter", path[0], parts)
+    parts[path[0]] = _replaced(parts[path[0]], path[1:], value)
+    return parts if isinstance(whole, Mapping) else type(whole)(**parts)

@@ -1,0 +1,200 @@
+"""Deep-mMLDA."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import pandas as pd
+import torch
+from pyro import poutine
+from torch import Tensor, nn
+
+from pyro_mmlda.data.batch import Batch, Batcher
+from pyro_mmlda.data.epochs import Epochs
+from pyro_mmlda.data.multimodal import as_multimodal
+from pyro_mmlda.data.structure import Concept, check_name
+from pyro_mmlda.data.weights import WeightsOption
+from pyro_mmlda.estimators.topic_estimator import TopicEstimator
+from pyro_mmlda.guides.deep import DeepGuide
+from pyro_mmlda.guides.encoders import CountEncoder, RealEncoder, UserEncoder
+from pyro_mmlda.inference import importance, stages
+from pyro_mmlda.inference.elbo import Program
+from pyro_mmlda.inference.posterior import proportions_from
+from pyro_mmlda.inference.start import Start
+from pyro_mmlda.inference.svi import SVILoop
+from pyro_mmlda.inference.training import Training
+from pyro_mmlda.models.base import Proportions
+from pyro_mmlda.models.categories import Categories
+from pyro_mmlda.models.deep import DeepModel, Topics
+from pyro_mmlda.models.likelihoods import (
+    Likelihood,
+    LikelihoodsOption,
+    Mixture,
+    resolve_likelihoods,
+)
+from pyro_mmlda.models.priors import Priors
+from pyro_mmlda.models.registered import Registered
+
+_N_DRAWS = 32
+
+
+class DeepMMLDA(TopicEstimator):
+    """Multilayered multimodal LDA with an amortized guide, fitted by SVI (Aoki et al.).
+
+    `concepts` maps names to `Concept`s, tied together by `n_topics` topics (by default as many as
+    the largest concept has categories). An integer in its place gives a flat model: MLDA, or LDA.
+
+    >>> from pyro_mmlda.datasets import make_smart_house
+    >>> house = make_smart_house(inputs=4)
+    >>> mmlda = DeepMMLDA(house.concepts, n_topics=17, random_state=0).fit(house.X)
+    >>> mmlda.predict_modality({"angles": house.X["angles"]}, "object_word").shape
+    (446, 31)
+    """
+
+    model_class: ClassVar[type[DeepModel]] = DeepModel
+    guide_class: ClassVar[type[DeepGuide]] = DeepGuide
+
+    def __init__(
+        self,
+        concepts: Mapping[str, Concept] | int,
+        n_topics: int | None = None,
+        *,
+        likelihoods: LikelihoodsOption = None,
+        encoders: Mapping[str, nn.Module] | None = None,
+        weights: WeightsOption = "auto",
+        priors: Priors = Priors(),
+        training: Training = Training(),
+        device: str | torch.device = "auto",
+        random_state: Any = None,
+    ) -> None:
+        self.concepts = concepts
+        self.n_topics = n_topics
+        self.likelihoods = likelihoods
+        self.encoders = encoders
+        self.weights = weights
+        self.priors = priors
+        self.training = training
+        self.device = device
+        self.random_state = random_state
+
+    @property
+    def model_(self) -> DeepModel:
+        return self.modules_["model"]  # type: ignore[return-value]
+
+    @property
+    def guide_(self) -> DeepGuide:
+        return self.modules_["guide"]  # type: ignore[return-value]
+
+    def _fit(self, X: Any, validation: Any) -> None:
+        batcher = self._prepare_options(X)
+        held_out = None if validation is None else self._batcher(self.schema_.check(validation))
+        if held_out is not None and not len(held_out):
+            raise ValueError("validation has no rows.")
+        start = self._start_concepts(batcher)
+        loop = SVILoop(self.model_, self.guide_, self.training)
+        epochs = self._epochs(batcher)
+        if self.structure_.n_topics:
+            loop.run_steps(epochs, self.training.pretraining_steps, "pretraining")
+            self._start_topics(stages.current_members(self.model_, self.guide_, start))
+        del start
+        loop.converge(epochs, held_out and self._epochs(held_out))
+        self.history_ = pd.DataFrame(loop.history)
+        self.modules_.zero_grad()
+        self._count_categories(batcher.data)
+
+    def _start(self, X: Any) -> None:
+        start = self._start_concepts(self._prepare_options(X))
+        if self.structure_.n_topics:
+            self._start_topics(start.members)
+
+    def _prepare_options(self, X: Any) -> Batcher:
+        data = as_multimodal(X)
+        self.training.check()
+        for name, encoder in (self.encoders or {}).items():
+            check_name("modality in encoders", name, data.matrices)
+            if not isinstance(encoder, nn.Module):
+                raise TypeError(f"The encoder of {name!r} must be an nn.Module, not {encoder!r}.")
+        likelihoods = resolve_likelihoods(self.likelihoods, data.matrices)
+        return self._prepare(data, {name: chosen.kind for name, chosen in likelihoods.items()})
+
+    def _start_concepts(self, batcher: Batcher) -> Start:
+        start = Start.find(batcher, self.structure_)
+        self._create({name: start.categories(name, self.priors) for name in self.structure_.widths})
+        self.modules_.to(self.device_).eval()
+        for name in self.encoders or {}:
+            stages.teach_encoder(name, self.guide_.encoders[name], start)
+        return start
+
+    def _start_topics(self, members: dict[str, Tensor]) -> None:
+        self._add_topics()
+        stages.start_topics(self.model_, self.guide_, members)
+        self.modules_.to(self.device_).eval()
+
+    def _assemble(self) -> None:
+        structure = self.structure_
+        self._create(
+            {
+                m: Categories.blank(structure.total_categories(m), n)
+                for m, n in structure.widths.items()
+            }
+        )
+        if structure.n_topics:
+            self._add_topics()
+
+    def _create(self, categories: Mapping[str, Categories]) -> None:
+        """Create the model and the guide, as yet without an upper layer."""
+        likelihoods = resolve_likelihoods(self.likelihoods, categories)
+        for name, likelihood in likelihoods.items():
+            likelihood.setup(categories[name])
+        model = self.model_class(self.structure_, self.priors, likelihoods)
+        encoders = {name: self._encoder(name, found) for name, found in categories.items()}
+        guide = self.guide_class(model, encoders, self.training.hiding)
+        self.modules_ = nn.ModuleDict({"model": model, "guide": guide})
+
+    def _encoder(self, modality: str, start: Categories) -> nn.Module:
+        if self.encoders and modality in self.encoders:
+            module = copy.deepcopy(self.encoders[modality])
+            return UserEncoder(module, self.schema_.shapes[modality], len(start.means))
+        return RealEncoder(start) if self.schema_.kinds[modality] == "real" else CountEncoder(start)
+
+    def _add_topics(self) -> None:
+        self.model_.topics = Topics(self.n_topics_, self.structure_, self.priors)
+        self.guide_.add_topics(self.n_topics_)
+
+    def _epochs(self, batcher: Batcher) -> Epochs:
+        # Each step also updates every parameter, which larger batches repay on large data.
+        automatic = min(max(512, len(batcher) // 24), self._batch_rows())
+        return Epochs(batcher, self.training.batch_size or automatic)
+
+    def _dense_width(self) -> int:
+        return sum(
+            width
+            for name, width in self.structure_.widths.items()
+            if type(self._likelihood(name)) is not Mixture or name in (self.encoders or {})
+        )
+
+    def _proportions(self, batch: Batch) -> Proportions:
+        return proportions_from(self.model_, self.guide_, batch)
+
+    def _draws(self, batch: Batch, thorough: bool = False) -> Proportions:
+        if not thorough:
+            return proportions_from(self.model_, self.guide_, batch, _N_DRAWS)
+        refined = importance.refine(self.model_, self.guide_, batch)
+        draws = [proportions_from(self.model_, refined, batch) for _ in range(_N_DRAWS)]
+        return {level: torch.stack([draw[level] for draw in draws]) for level in draws[0]}
+
+    def _log_evidence(self, batch: Batch) -> Tensor:
+        return importance.log_evidence(self.model_, self.guide_, batch)
+
+    def _likelihood(self, modality: str) -> Likelihood:
+        return self.model_.likelihoods[modality]
+
+    def _categories_given(self, concept: str, theta: Tensor) -> Tensor:
+        return self.model_.concept_prior(concept, theta).mean.softmax(-1)
+
+    def _simulate(self, batch: Batch) -> Mapping[str, Tensor]:
+        nodes = poutine.trace(self.model_).get_trace(batch).nodes
+        return {name: site["value"] for name, site in nodes.items() if site["type"] == "sample"}
+
+    def _stock_programs(self, modules: Any) -> tuple[Program, Program]:
+        return Registered("model", modules["model"]), Registered("guide", modules["guide"])

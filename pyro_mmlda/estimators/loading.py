@@ -1,0 +1,59 @@
+"""Opening a saved model."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from pyro_mmlda.estimators import storage
+from pyro_mmlda.estimators.base import Estimator
+from pyro_mmlda.estimators.deep import DeepMMLDA
+
+_ESTIMATORS: dict[str, type[Estimator]] = {cls.__name__: cls for cls in (DeepMMLDA,)}
+
+
+def load(
+    path: str | os.PathLike[str],
+    into: Estimator | None = None,
+    *,
+    device: str | torch.device | None = None,
+) -> Any:
+    """Open a saved model. No code in the file is run.
+
+    A variant needs `into`: an estimator of the saved class, with the same likelihoods and
+    encoders, which is filled in and returned. `device` defaults to that of `into`, or "auto".
+    """
+    description, tensors = storage.read(path)
+    name, parameters = description["class"], description["parameters"]
+    if isinstance(parameters.get("random_state"), storage.UsersCode):
+        parameters["random_state"] = None
+    if "device" in parameters:
+        parameters["device"] = device or getattr(into, "device", "auto")
+    code = [key for key, value in parameters.items() if _holds_code(value)]
+    if into is None and (code or name not in _ESTIMATORS):
+        raise ValueError(
+            f"{path} holds a {name} with your own {' and '.join(code) or 'class'}. A file stores "
+            "no code, so build that estimator again and call load(path, into=estimator)."
+        )
+    if into is not None and type(into).__name__ != name:
+        raise ValueError(f"{path} holds a {name}, but `into` is a {type(into).__name__}.")
+    parameters |= {key: getattr(into, key) for key in code}
+    loaded = (_ESTIMATORS[name] if into is None else type(into))(**parameters)._blank()
+    vars(loaded).update({fact: description["facts"][fact] for fact in loaded._facts})
+    with loaded._isolated():
+        loaded._assemble()
+    try:
+        loaded.modules_.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise ValueError(f"The parameters in {path} do not fit the estimator: {error}") from None
+    loaded.modules_.to(loaded.device_).eval()
+    if into is None:
+        return loaded
+    into.__dict__ = loaded.__dict__
+    return into
+
+
+def _holds_code(value: Any) -> bool:
+    parts = value.values() if isinstance(value, Mapping) else [value]
+    return any(isinstance(part, storage.UsersCode) for part in parts)

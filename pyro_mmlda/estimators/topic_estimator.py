@@ -1,0 +1,323 @@
+"""The methods that every topic model answers, however it was fitted."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from pyro_mmlda.data.batch import Batch, Batcher
+from pyro_mmlda.data.completion import split_tokens
+from pyro_mmlda.data.matrices import Array, row_totals
+from pyro_mmlda.data.multimodal import MultimodalData
+from pyro_mmlda.data.schema import Kind, Schema
+from pyro_mmlda.data.structure import Concept, Structure, check_name, positive_integer
+from pyro_mmlda.data.weights import Weights, WeightsOption
+from pyro_mmlda.distributions.multinomial import FactorisedMultinomial
+from pyro_mmlda.estimators.base import Estimator
+from pyro_mmlda.inference.elbo import Program
+from pyro_mmlda.inference.isolation import resolve_seed, seeded
+from pyro_mmlda.models import sites
+from pyro_mmlda.models.base import Proportions
+from pyro_mmlda.models.likelihoods import Likelihood
+from pyro_mmlda.models.priors import Priors
+
+_BATCH_ROWS = 4096
+_DENSE_BATCH_ENTRIES = 1 << 24
+
+
+class Components(dict[str | tuple[str, str], Array]):
+    """Keyed by modality, or by `(concept, modality)`, which a shared modality needs."""
+
+    def __init__(self, structure: Structure, matrices: Mapping[str, Array]) -> None:
+        self._pairs = {
+            (concept, name): matrices[name][structure.category_slice(concept, name)]
+            for concept, names in structure.members.items()
+            for name in names
+        }
+        for pair, matrix in self._pairs.items():
+            self[pair if len(structure.owners(pair[1])) > 1 else pair[1]] = matrix
+
+    def __missing__(self, key: Any) -> Array:
+        if key not in self._pairs:
+            raise KeyError(f"No components for {key!r}. Use one of {list(self)}.")
+        return self._pairs[key]
+
+
+class TopicEstimator(Estimator):
+    """Subclasses say how to fit, and how to infer one batch's proportions."""
+
+    _facts = (*Estimator._facts, "structure_", "weighting_", "row_lengths_", "category_sizes_")
+    concepts: Mapping[str, Concept] | int
+    weights: WeightsOption
+    priors: Priors
+    structure_: Structure
+    weighting_: Weights
+    row_lengths_: dict[str, float]
+    category_sizes_: dict[str, Array]
+    """For each concept, the number of training rows in each category."""
+
+    def transform(self, X: Any, concept: str | None = None) -> Array:
+        """(rows, topics) proportions, or (rows, categories) for a concept or a flat model."""
+        data, level = self._check(X), self._level(concept)
+        return _normalised(self._map(data, lambda batch: self._proportions(batch)[level]))
+
+    def fit_transform(self, X: Any, y: Any = None) -> Array:
+        return self.fit(X).transform(X)
+
+    def predict(self, X: Any, concept: str | None = None) -> Array:
+        """Each row's largest topic, or largest category of a concept."""
+        return self.transform(X, concept).argmax(1)
+
+    def fit_predict(self, X: Any, y: Any = None) -> Array:
+        return self.fit(X).predict(X)
+
+    def predict_modality(self, X: Any, modality: str, concept: str | None = None) -> Array:
+        """(rows, features) probabilities of a modality, from the others alone.
+
+        For a modality that is not multinomial these are means. For a shared one, `concept`
+        selects the part that this concept gives.
+        """
+        data = self._check(X)
+        check_name("modality", modality, self.structure_.widths)
+
+        def predict(batch: Batch) -> Tensor:
+            return self._expected(modality, self._draws(batch.without(modality)), concept)
+
+        return self._features(modality, self._map(data, predict))
+
+    def inverse_transform(self, theta: Any, modality: str, concept: str | None = None) -> Array:
+        """From proportions, as `transform(X, concept)` gives them, to a modality's features.
+
+        Without `concept`, the modality's category proportions are also taken if their number
+        differs from that of the topics.
+        """
+        check_is_fitted(self)
+        given = torch.tensor(np.array(theta, dtype=np.float32, ndmin=2), device=self.device_)
+        owners, sizes = self.structure_.owners(modality), self.structure_.n_categories
+        level = self._level(concept)
+        if level is None and len(owners) == 1 and given.shape[1] != self.n_topics_:
+            level = owners[0]
+        width = self.n_topics_ if level is None else sizes[level]
+        if given.shape[1:] != (width,) or not (given.isfinite() & (given >= 0)).all():
+            raise ValueError(
+                f"theta must be (rows, {width}) proportions, finite and not negative, but has "
+                f"shape {tuple(given.shape)}. Pass the `concept` that `transform` was given."
+            )
+        with torch.no_grad():
+            draws = {c: self._categories_given(c, given)[None] for c in owners if level is None}
+            expected = self._expected(modality, draws or {level: given[None]}, level)
+        return self._features(modality, expected.cpu().numpy())
+
+    def score_samples(self, X: Any) -> Array:
+        """Each row's marginal log-likelihood, of the raw values, by importance sampling."""
+        return self._map(self._check(X), self._log_evidence)
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean of `score_samples`."""
+        scores = self.score_samples(X)
+        if not len(scores):
+            raise ValueError("X has no rows to score.")
+        return float(scores.mean())
+
+    def perplexity(self, X: Any) -> float:
+        """Per token, of a random half of each row's tokens given the other half."""
+        given, held_out = split_tokens(self._check(X), self.schema_)
+        n_tokens = sum(row_totals(matrix).sum() for matrix in held_out.matrices.values())
+        if not n_tokens:
+            raise ValueError(
+                "X has too few tokens under a multinomial likelihood for a perplexity."
+            )
+        targets = self._batcher(held_out)
+
+        def complete(batch: Batch) -> Tensor:
+            draws, target = (
+                self._draws(batch, thorough=True),
+                targets.take(batch.rows.cpu().numpy()),
+            )
+            return sum(self._log_kernel(name, draws, target) for name in target.values)
+
+        return float(np.exp(-self._map(given, complete).sum() / n_tokens))
+
+    def sample(self, n_rows: int = 1, random_state: Any = None) -> dict[str, Array]:
+        """New rows from the fitted model, each as long as a training row was on average."""
+        check_is_fitted(self)
+        rows = torch.arange(positive_integer("n_rows", n_rows), device=self.device_)
+        ones = {name: torch.ones_like(rows, dtype=torch.float32) for name in self.row_lengths_}
+        totals = {name: length * ones[name] for name, length in self.row_lengths_.items()}
+        batch = Batch(
+            {}, {name: one.bool() for name, one in ones.items()}, totals, ones, rows, n_rows
+        )
+        seed = self.seed_ if random_state is None else resolve_seed(random_state)
+        with self._isolated(), seeded(seed, self.device_), torch.no_grad():
+            drawn = self._simulate(batch)
+        return {
+            name: drawn[sites.observation(name)].cpu().numpy().reshape(n_rows, *shape)
+            for name, shape in self.schema_.shapes.items()
+        }
+
+    def build(self, X: Any) -> tuple[Program, Program, Batch]:
+        """A Pyro model, its guide, and `X` as the dense batch that both are called with.
+
+        They are copies of the fit or, before one, new ones at the start that `X` gives.
+        """
+        source = self
+        if not hasattr(self, "modules_"):
+            source = self._blank()
+            with source._isolated():
+                source._start(X)
+        batch = replace(source._batcher(source._check(X)), sparse=False).whole()
+        return *source._stock_programs(copy.deepcopy(source.modules_)), batch
+
+    @property
+    def n_topics_(self) -> int:
+        """The number of columns that `transform` gives."""
+        return self.structure_.n_topics or self.structure_.n_categories[str(self._level(None))]
+
+    @property
+    def n_categories_(self) -> dict[str, int]:
+        return dict(self.structure_.n_categories)
+
+    @property
+    def weights_(self) -> dict[str, float]:
+        """The multiplier of each modality's log-likelihood."""
+        return dict(self.weighting_.multipliers)
+
+    @property
+    @torch.no_grad()
+    def components_(self) -> Components:
+        """For each modality, (categories, features) probabilities; means, if not multinomial."""
+        matrices = {}
+        for name in self.structure_.widths:
+            pure = torch.eye(self.structure_.total_categories(name), device=self.device_).float()
+            expected = self._likelihood(name).expected(pure[None])
+            matrices[name] = self._features(name, expected.cpu().numpy())
+        return Components(self.structure_, matrices)
+
+    @property
+    @torch.no_grad()
+    def links_(self) -> dict[str, Array]:
+        """For each concept, (topics, categories) probabilities. Empty without an upper layer."""
+        if self.structure_.n_topics is None:
+            return {}
+        pure = torch.eye(self.n_topics_, device=self.device_).float()
+        return {
+            concept: _normalised(self._categories_given(concept, pure).cpu().numpy())
+            for concept in self.structure_.members
+        }
+
+    def _start(self, X: Any) -> Any:
+        """Check `X`, and create `modules_` at the start."""
+        raise NotImplementedError
+
+    def _proportions(self, batch: Batch) -> Proportions:
+        raise NotImplementedError
+
+    def _draws(self, batch: Batch, thorough: bool = False) -> Proportions:
+        """(draws, rows, size) proportions. `thorough` may spend much more time on each row."""
+        raise NotImplementedError
+
+    def _log_evidence(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def _likelihood(self, modality: str) -> Likelihood:
+        raise NotImplementedError
+
+    def _categories_given(self, concept: str, theta: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _simulate(self, batch: Batch) -> Mapping[str, Tensor]:
+        """One run of the fitted model, by site."""
+        raise NotImplementedError
+
+    def _stock_programs(self, modules: Any) -> tuple[Program, Program]:
+        raise NotImplementedError
+
+    def _prepare(self, data: MultimodalData, kinds: Mapping[str, Kind]) -> Batcher:
+        """Check the options against the training data, and settle the facts that follow."""
+        widths = {name: int(np.prod(matrix.shape[1:])) for name, matrix in data.matrices.items()}
+        self.structure_ = Structure.resolve(self.concepts, getattr(self, "n_topics", None), widths)
+        self.priors.check(self.structure_)
+        self.schema_ = Schema.of(data, {name: kinds[name] for name in self.structure_.widths})
+        data = self.schema_.check_training(data)
+        self.weighting_ = Weights.resolve(self.weights, data, self.schema_)
+        self.row_lengths_ = {
+            name: max(1.0, float(row_totals(matrix)[data.observed[name]].mean()))
+            for name, matrix in data.matrices.items()
+        }
+        return self._batcher(data)
+
+    def _count_categories(self, data: MultimodalData) -> None:
+        sizes = self.structure_.n_categories
+
+        def largest(batch: Batch) -> Tensor:
+            proportions = self._proportions(batch)
+            return torch.stack([proportions[concept].argmax(1) for concept in sizes], 1)
+
+        self.category_sizes_ = {
+            concept: np.bincount(column, minlength=sizes[concept])
+            for concept, column in zip(sizes, self._map(data, largest).T, strict=True)
+        }
+
+    def _check(self, X: Any) -> MultimodalData:
+        check_is_fitted(self)
+        return self.schema_.check(X)
+
+    def _level(self, concept: str | None) -> str | None:
+        """The key of `Proportions` that a user's `concept` argument means."""
+        if concept is not None:
+            check_name("concept", concept, self.structure_.members)
+            return concept
+        return None if self.structure_.n_topics else next(iter(self.structure_.members))
+
+    def _batcher(self, data: MultimodalData) -> Batcher:
+        return Batcher(data, self.schema_, self.weighting_, self.device_)
+
+    def _dense_width(self) -> int:
+        """How many numbers a row takes in the modalities that are not handled sparsely."""
+        return 0
+
+    def _batch_rows(self) -> int:
+        return min(_BATCH_ROWS, max(16, _DENSE_BATCH_ENTRIES // max(self._dense_width(), 1)))
+
+    def _map(self, data: MultimodalData, compute: Callable[[Batch], Tensor]) -> Array:
+        """Apply a function batch by batch, each time with the same noise."""
+        results = []
+        for batch in self._batcher(data).in_order(self._batch_rows()):
+            with self._isolated():
+                results.append(compute(batch).detach().cpu().numpy())
+        return np.concatenate(results)
+
+    @torch.no_grad()
+    def _expected(self, modality: str, draws: Proportions, concept: str | None) -> Tensor:
+        if concept is None:
+            mixed = self.modules_["model"].mix(modality, draws)
+        else:
+            part = self.structure_.category_slice(concept, modality)
+            padding = part.start, self.structure_.total_categories(modality) - part.stop
+            mixed = torch.nn.functional.pad(draws[concept], padding)
+        return self._likelihood(modality).expected(mixed)
+
+    @torch.no_grad()
+    def _log_kernel(self, modality: str, draws: Proportions, batch: Batch) -> Tensor:
+        """Each row's sum of counts times log-probabilities, at its mean proportions."""
+        mean = self.modules_["model"].mix(modality, draws).mean(0)
+        likelihood = self._likelihood(modality)(mean, torch.ones_like(batch.totals[modality]))
+        if isinstance(likelihood, FactorisedMultinomial):
+            return likelihood.log_kernel(batch.values[modality]).double()
+        return batch.dense(modality).xlogy(likelihood.mean).sum(1).double()
+
+    def _features(self, modality: str, values: Array) -> Array:
+        is_tokens = self.schema_.kinds[modality] == "tokens"
+        return _normalised(values) if is_tokens else values.astype(float)
+
+
+def _normalised(rows: Array) -> Array:
+    """In float64, where NumPy's samplers insist on a sum of 1."""
+    rows = rows.astype(float)
+    rows /= np.maximum(rows.sum(1, keepdims=True), np.finfo(float).tiny)
+    return rows

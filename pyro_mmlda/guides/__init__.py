@@ -1,0 +1,1 @@
+"""Pyro programs that approximate the posterior."""

@@ -1,0 +1,62 @@
+"""From one modality's values to a vote for each category."""
+
+import torch
+from torch import Tensor, nn
+
+from pyro_mmlda.data.batch import Values
+from pyro_mmlda.data.sparse_rows import SparseRows
+from pyro_mmlda.kernels.sparse import matmul, row_sums
+from pyro_mmlda.models.categories import Categories
+
+
+class CountEncoder(nn.Module):
+    """A linear map of the square roots of a row's frequencies, which starts as naive Bayes."""
+
+    def __init__(self, start: Categories) -> None:
+        super().__init__()
+        log_frequencies = start.frequencies().log()
+        self.weight = nn.Parameter((log_frequencies - log_frequencies.mean(0)).T.contiguous())
+
+    def forward(self, x: Values) -> Tensor:
+        if isinstance(x, SparseRows):
+            return matmul(x.keep("root_frequencies", _root_frequencies), self.weight)
+        return (x / x.sum(1, keepdim=True).clamp_min(1e-30)).sqrt() @ self.weight
+
+
+def _root_frequencies(x: SparseRows) -> SparseRows:
+    totals = row_sums(x, x.values).clamp_min(1e-30)
+    return x.with_values((x.values / totals.index_select(0, x.entry_rows())).sqrt())
+
+
+class RealEncoder(nn.Module):
+    """A linear map of standardised values, which starts as a nearest-mean classifier."""
+
+    centre: Tensor
+    unit: Tensor
+
+    def __init__(self, start: Categories) -> None:
+        super().__init__()
+        self.register_buffer("centre", start.overall_mean())
+        self.register_buffer("unit", start.overall_scale())
+        means = (start.means - self.centre) / self.unit
+        self.weight = nn.Parameter(means.T.contiguous())
+        self.bias = nn.Parameter(-0.5 * means.square().sum(1) / means.shape[1] ** 0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.centre) / self.unit @ self.weight / x.shape[1] ** 0.5 + self.bias
+
+
+class UserEncoder(nn.Module):
+    """A user's module, given dense rows in their own shape, and a linear map of its output."""
+
+    step_scale = 0.3  # Deep networks want a lower rate than this library's shallow ones.
+
+    def __init__(self, module: nn.Module, shape: list[int], n_categories: int) -> None:
+        super().__init__()
+        self.module, self.shape = module.cpu(), shape
+        with torch.no_grad():
+            n_outputs = module.eval()(torch.ones(2, *shape)).flatten(1).shape[1]
+        self.votes = nn.Linear(n_outputs, n_categories)
+
+    def forward(self, x: Values) -> Tensor:
+        return self.votes(self.module(x.to_dense().unflatten(1, self.shape)).flatten(1))

@@ -1,0 +1,1 @@
+"""The start, the SVI loop and importance sampling."""

@@ -1,0 +1,59 @@
+"""Keeping a fit apart from the global state of Pyro and PyTorch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+
+_NO_VALIDATION = {
+    "validate_distributions_pyro": False,
+    "validate_distributions_torch": False,
+    "validate_infer": False,
+    "validate_poutine": False,
+}
+
+
+def resolve_seed(random_state: Any) -> int:
+    """An integer seed from None, an integer or a NumPy generator. Global ones are not touched."""
+    return int(np.random.default_rng(random_state).integers(2**62))
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"device={device!r} is not available: {error}. Use 'auto'.") from None
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Run with PyTorch's generators seeded, then restore them."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(seed)
+        yield
+
+
+@contextmanager
+def isolated(seed: int, device: torch.device) -> Iterator[None]:
+    """Run seeded, with an empty parameter store and no validation, then restore everything."""
+    default_dtype = torch.get_default_dtype()
+    with (
+        seeded(seed, device),
+        pyro.get_param_store().scope(),
+        pyro.settings.context(**_NO_VALIDATION),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        torch.set_default_dtype(torch.float32)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(default_dtype)

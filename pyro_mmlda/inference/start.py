@@ -1,0 +1,81 @@
+"""The data-driven start of the topic models."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_mmlda.data.batch import CPU, Batch, Batcher
+from pyro_mmlda.data.sparse_rows import SparseRows
+from pyro_mmlda.data.structure import Structure
+from pyro_mmlda.inference.clustering import Counts, View, cluster, view_of
+from pyro_mmlda.kernels.sparse import transposed_matmul
+from pyro_mmlda.models.categories import SMOOTHING, Categories
+from pyro_mmlda.models.priors import Priors
+
+MAX_ROWS = 20_000
+_MAX_ENTRIES = 16_000_000
+
+
+@dataclass(frozen=True)
+class Start:
+    """Clusters of a sample of the rows, found on the CPU."""
+
+    batcher: Batcher
+    structure: Structure
+    batch: Batch
+    members: dict[str, Tensor]
+    """Each concept's one-hot (rows, categories), with zeros where the concept is absent."""
+
+    @classmethod
+    def find(cls, batcher: Batcher, structure: Structure) -> "Start":
+        batch = sample_rows(batcher)
+        views = {name: view_of(name, batch, batcher.schema) for name in structure.widths}
+        members = {
+            concept: cluster([views[name] for name in names], structure.n_categories[concept])
+            for concept, names in structure.members.items()
+        }
+        return cls(batcher, structure, batch, members)
+
+    def members_of(self, modality: str) -> Tensor:
+        """Memberships in the categories of all the modality's concepts, where it is observed."""
+        members = torch.cat([self.members[name] for name in self.structure.owners(modality)], 1)
+        return members * self.batch.observed[modality][:, None]
+
+    def categories(self, modality: str, priors: Priors) -> Categories:
+        x, observed = self.batch.values[modality], self.batch.observed[modality]
+        n_owners = len(self.structure.owners(modality))
+        members = self.members_of(modality) * self.batch.weights[modality][:, None] / n_owners
+        sizes, sums = members.sum(0), transposed_matmul(x, members).T
+        overall = sums.sum(0) / sizes.sum()
+        means = torch.where(sizes[:, None] > 0, sums / sizes[:, None], overall)
+        if isinstance(x, SparseRows):
+            variances = overall  # A Poisson's; the true ones would take a dense matrix.
+        else:
+            variances = (
+                (x - self.members_of(modality) @ means / n_owners)[observed].square().mean(0)
+            )
+        sampled_share = int(observed.sum()) / self.batcher.data.observed[modality].sum()
+        anchor = float(priors.anchor / sampled_share)
+        return Categories(means, sizes, variances, priors.beta_of(modality), anchor)
+
+
+def sample_rows(batcher: Batcher) -> Batch:
+    """A bounded, random sample of the rows, in which even a rare modality is well represented."""
+    size = min(MAX_ROWS, max(1000, _MAX_ENTRIES * len(batcher) // max(batcher.n_entries(), 1)))
+    order = torch.randperm(len(batcher)).numpy()
+    of_each = [order[mask[order]][: size // 10] for mask in batcher.data.observed.values()]
+    return replace(batcher, device=CPU).take(np.unique(np.concatenate([order[:size], *of_each])))
+
+
+def category_views(members: Mapping[str, Tensor]) -> list[View]:
+    """The concepts' one-hot categories, as the data of the upper layer."""
+    return [Counts(SparseRows.from_dense(m), m.sum(1) > 0) for m in members.values()]
+
+
+def link_frequencies(topics: Tensor, categories: Tensor) -> Tensor:
+    """(topics, categories): how often each topic's rows are in each category, smoothed."""
+    counts = topics.T @ categories + SMOOTHING
+    return counts / counts.sum(1, keepdim=True)

@@ -1,0 +1,1 @@
+"""The inner loops: products over non-zeros, and k-means."""

@@ -1,0 +1,98 @@
+"""Differentiable products whose cost follows the non-zeros, on any device and every core."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from pyro_mmlda.data.batch import Values
+from pyro_mmlda.data.sparse_rows import SparseRows
+
+
+def matmul(x: Values, matrix: Tensor) -> Tensor:
+    """`x @ matrix`, differentiable in `matrix`."""
+    return _Matmul.apply(x, matrix) if isinstance(x, SparseRows) else x @ matrix
+
+
+def transposed_matmul(x: Values, matrix: Tensor) -> Tensor:
+    """`x.T @ matrix`, for use where no gradient is needed."""
+    if isinstance(x, Tensor):
+        return x.T @ matrix
+    values = x.values.index_select(0, x.order_by_column)
+    return _weighted_sums(x.column_offsets, x.rows_by_column, values, matrix)
+
+
+def row_sums(x: SparseRows, values: Tensor) -> Tensor:
+    """Sum one number per non-zero over each row."""
+    return _weighted_sums(x.row_offsets, x.columns, values, values.new_ones(x.shape[1], 1))[:, 0]
+
+
+def mixture_log_kernel(x: SparseRows, proportions: Tensor, components: Tensor) -> Tensor:
+    """`(x * log(proportions @ components)).sum(1)`, differentiable in the last two."""
+    return _MixtureLogKernel.apply(x, proportions, components.T.contiguous())
+
+
+def products_at(x: SparseRows, left: Tensor, right: Tensor) -> Tensor:
+    """The entries of `left @ right.T` at the non-zeros of `x`."""
+    return torch.ops.pyro_mmlda.products_at(x.row_offsets, x.columns, left, right)
+
+
+class _Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: SparseRows, matrix: Tensor) -> Tensor:
+        ctx.x = x
+        return _weighted_sums(x.row_offsets, x.columns, x.values, matrix)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, transposed_matmul(ctx.x, gradient)
+
+
+class _MixtureLogKernel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: SparseRows, proportions: Tensor, by_feature: Tensor) -> Tensor:
+        probabilities = products_at(x, proportions, by_feature).clamp_min_(SMALLEST_PROBABILITY)
+        ctx.x = x
+        ctx.save_for_backward(proportions, by_feature, probabilities)
+        return row_sums(x, x.values * probabilities.log())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor | None]:
+        proportions, by_feature, probabilities = ctx.saved_tensors
+        ratios = ctx.x.with_values(ctx.x.values / probabilities)
+        gradient = gradient[:, None]
+        return (
+            None,
+            gradient * matmul(ratios, by_feature),
+            transposed_matmul(ratios, gradient * proportions) if ctx.needs_input_grad[2] else None,
+        )
+
+
+SMALLEST_PROBABILITY = 1e-20
+"""Keeps a count divided by its probability finite in float32."""
+
+
+def _weighted_sums(offsets: Tensor, indexes: Tensor, weights: Tensor, matrix: Tensor) -> Tensor:
+    # Detached and contiguous, the matrix takes embedding_bag's fast, forward-only route.
+    matrix = matrix.detach().contiguous()
+    return embedding_bag(
+        indexes, matrix, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
+    )
+
+
+def _products_at(offsets: Tensor, columns: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    shape = len(left), len(right)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # "CSR is in beta"
+        pattern = torch.sparse_csr_tensor(
+            offsets, columns, left.new_zeros(len(columns)), shape, check_invariants=False
+        )
+    return torch.sparse.sampled_addmm(pattern, left.contiguous(), right.T, beta=0.0).values()
+
+
+# As an operator with a shape rule it stays one node of a trace, which sparse tensors would break.
+_OPERATOR = "pyro_mmlda::products_at"
+torch.library.define(_OPERATOR, "(Tensor offsets, Tensor columns, Tensor a, Tensor b) -> Tensor")
+torch.library.impl(_OPERATOR, ["cpu", "cuda"], _products_at)
+torch.library.register_fake(_OPERATOR, lambda _, columns, left, __: left.new_empty(columns.shape))

@@ -1,0 +1,1 @@
+"""Pyro programs that generate the data."""

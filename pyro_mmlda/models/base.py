@@ -1,0 +1,45 @@
+"""What the topic models share: rows whose modalities follow from category proportions."""
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.distributions import TorchDistribution
+from torch import Tensor, nn
+
+from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.data.structure import Structure
+from pyro_mmlda.distributions.multinomial import FactorisedMultinomial
+from pyro_mmlda.models import sites
+from pyro_mmlda.models.priors import Priors
+
+Proportions: TypeAlias = dict[str | None, Tensor]
+"""Each concept's category proportions and, under None, the topic proportions."""
+
+
+class TopicModel(nn.Module):
+    """A Pyro model that is called with a `Batch`."""
+
+    origin: Tensor
+    """A zero on the model's device."""
+
+    def __init__(self, structure: Structure, priors: Priors) -> None:
+        super().__init__()
+        self.structure, self.priors = structure, priors
+        self.register_buffer("origin", torch.zeros(()), persistent=False)
+
+    def mix(self, modality: str, proportions: Mapping[str | None, Tensor]) -> Tensor:
+        """The proportions behind a modality. Concepts that share it each give an equal part."""
+        owners = [proportions[concept] for concept in self.structure.owners(modality)]
+        return owners[0] if len(owners) == 1 else torch.cat(owners, -1) / len(owners)
+
+
+def observe(modality: str, likelihood: TorchDistribution, batch: Batch) -> None:
+    """Score a modality's observed rows with their weights, or draw it if it has no values."""
+    value = batch.values.get(modality)
+    if value is not None and not isinstance(likelihood, FactorisedMultinomial):
+        value = value.to_dense()
+    with poutine.scale(scale=batch.weights[modality]), poutine.mask(mask=batch.observed[modality]):
+        pyro.sample(sites.observation(modality), likelihood, obs=value)

@@ -1,0 +1,124 @@
+"""How a modality's features follow from category proportions."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+import pyro.distributions as dist
+import torch
+from pyro.distributions import TorchDistribution
+from torch import Tensor, nn
+
+from pyro_mmlda.data.schema import Kind
+from pyro_mmlda.data.structure import check_name
+from pyro_mmlda.distributions import MixtureMultinomial, ProductMultinomial
+from pyro_mmlda.models.categories import Categories
+
+
+class Likelihood(nn.Module):
+    """Subclass this for a likelihood of your own, with `setup` and `forward`."""
+
+    kind: Kind = "counts"
+    """"real" allows negative values. Under "tokens" a row of zeros is missing."""
+
+    def setup(self, start: Categories) -> None:
+        """Create the parameters."""
+        raise NotImplementedError
+
+    def forward(self, proportions: Tensor, totals: Tensor) -> TorchDistribution:
+        """The distribution of a row, given (..., rows, categories) proportions and row totals."""
+        raise NotImplementedError
+
+    def log_prior(self) -> Tensor | None:
+        """The log-density of the parameters, up to a constant, if they have a prior."""
+        return None
+
+    def expected(self, draws: Tensor) -> Tensor:
+        """The mean row over (draws, rows, categories) proportions; for tokens, probabilities."""
+        ones = draws.new_ones(draws.shape[1])
+        return sum(self(draw, ones).mean for draw in draws) / len(draws)
+
+
+class _Multinomial(Likelihood):
+    kind: Kind = "tokens"
+    concentration: Tensor
+
+    def setup(self, start: Categories) -> None:
+        self.logits = nn.Parameter(start.frequencies().log())
+        self.register_buffer("concentration", start.beta + start.anchor * start.counts())
+
+    def log_prior(self) -> Tensor:
+        # Over logits, a Dirichlet's density has the concentration as its exponent, not 1 less.
+        return (self.concentration * self.logits.log_softmax(-1)).sum()
+
+
+class Mixture(_Multinomial):
+    """`Multinomial(theta softmax(W))`, mMLDA's own likelihood. Its cost follows the non-zeros."""
+
+    step_scale = 8.0  # A rare feature's logit has far to go.
+
+    def forward(self, proportions: Tensor, totals: Tensor) -> TorchDistribution:
+        return MixtureMultinomial(proportions, self.logits.softmax(-1), totals)
+
+    def expected(self, draws: Tensor) -> Tensor:
+        return super().expected(draws.mean(0, keepdim=True))
+
+
+class Product(_Multinomial):
+    """`Multinomial(softmax(theta W))`, eq. 1 of the paper. Its cost follows rows x features."""
+
+    step_scale = 3.0
+
+    def forward(self, proportions: Tensor, totals: Tensor) -> TorchDistribution:
+        return ProductMultinomial(proportions, self.logits, totals)
+
+
+class Gaussian(Likelihood):
+    """`Normal(theta W, sigma)` for real values, with a scale for each feature."""
+
+    kind: Kind = "real"
+    centre: Tensor
+    unit: Tensor
+    anchor_means: Tensor
+    anchor_rows: Tensor
+
+    def setup(self, start: Categories) -> None:
+        # The parameters are in standard units, so that one learning rate suits any data.
+        self.register_buffer("centre", start.overall_mean())
+        self.register_buffer("unit", start.overall_scale())
+        self.register_buffer("anchor_means", (start.means - self.centre) / self.unit)
+        self.register_buffer("anchor_rows", start.anchor * start.sizes[:, None])
+        self.means = nn.Parameter(self.anchor_means.clone())
+        self.log_scale = nn.Parameter((start.variances.sqrt() / self.unit).clamp_min(0.05).log())
+
+    def forward(self, proportions: Tensor, totals: Tensor) -> TorchDistribution:
+        mean = self.centre + proportions @ self.means * self.unit
+        return dist.Normal(mean, self._scale() * self.unit).to_event(1)
+
+    def log_prior(self) -> Tensor:
+        gaps = (self.means - self.anchor_means) / self._scale()
+        return -0.5 * (self.anchor_rows * gaps**2).sum()
+
+    def _scale(self) -> Tensor:
+        # The floor stops a feature that is constant within categories from deciding everything.
+        return self.log_scale.exp() + 0.05
+
+
+LikelihoodsOption: TypeAlias = Mapping[str, str | Likelihood] | str | None
+
+_BUILT_IN = {"mixture": Mixture, "product": Product, "gaussian": Gaussian}
+
+
+def resolve_likelihoods(option: LikelihoodsOption, names: Iterable[str]) -> dict[str, Likelihood]:
+    """A new likelihood for each modality, not yet set up. The user's own are copied."""
+    names = list(names)
+    chosen = dict.fromkeys(names, option) if isinstance(option, str) else dict(option or {})
+    for name, choice in chosen.items():
+        check_name("modality in likelihoods", name, names)
+        if not isinstance(choice, Likelihood):
+            check_name("likelihood (or give a Likelihood instance)", choice, _BUILT_IN)
+    choices = {name: chosen.get(name, "mixture") for name in names}
+    return {
+        name: _BUILT_IN[choice]() if isinstance(choice, str) else copy.deepcopy(choice)
+        for name, choice in choices.items()
+    }
