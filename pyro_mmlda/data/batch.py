@@ -1,7 +1,7 @@
 """Rows as tensors: what a model and a guide are called with."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from pyro_mmlda.data.matrices import Array, dense, row_totals
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.schema import Schema
-from pyro_mmlda.data.sparse_rows import SparseRows
+from pyro_mmlda.data.sparse_rows import NARROW, SparseRows
 from pyro_mmlda.data.weights import Weights
 
 Values: TypeAlias = Tensor | SparseRows
@@ -30,26 +30,33 @@ class Batch:
     """(rows, features), with zeros where the modality is missing."""
     observed: dict[str, Tensor]
     totals: dict[str, Tensor]
-    weights: dict[str, Tensor]
-    """Each row's multiplier of its log-likelihood."""
+    weights: Mapping[str, float | Tensor]
+    """The multiplier of the log-likelihood: one for all rows, or one for each."""
     rows: Tensor
     """Positions in the data set."""
     n_total: int
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return self.rows.shape[0]
 
     def dense(self, modality: str) -> Tensor:
         """A modality's values as an ordinary tensor, however they are stored."""
         return self.values[modality].to_dense()
 
+    def row_weights(self, modality: str) -> Tensor:
+        """Each row's multiplier, or 0 where the modality is missing."""
+        return self.observed[modality].to(self.totals[modality]) * self.weights[modality]
+
     def without(self, modality: str) -> "Batch":
-        parts = self.values, self.observed, self.totals, self.weights
-        kept: list[Any] = [{m: x for m, x in part.items() if m != modality} for part in parts]
-        return Batch(*kept, self.rows, self.n_total)
+        def others(entries: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: entry for name, entry in entries.items() if name != modality}
+
+        fields = "values", "observed", "totals", "weights"
+        kept: dict[str, Any] = {field: others(getattr(self, field)) for field in fields}
+        return replace(self, **kept)
 
     def unweighted(self) -> "Batch":
-        return replace(self, weights={m: torch.ones_like(w) for m, w in self.weights.items()})
+        return replace(self, weights=dict.fromkeys(self.weights, 1.0))
 
     def to(self, device: torch.device) -> "Batch":
         return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), self)
@@ -75,7 +82,8 @@ class Batcher:
         return len(self.data)
 
     def take(self, rows: Array) -> Batch:
-        values, observed, totals, weights = {}, {}, {}, {}
+        values: dict[str, Values] = {}
+        observed, totals, weights = {}, {}, {}
         for name, matrix in self.data.matrices.items():
             part = matrix[rows]
             total = row_totals(part)
@@ -86,8 +94,7 @@ class Batcher:
                 values[name] = self._tensor(dense(part)).flatten(1)
             observed[name] = torch.from_numpy(self.data.observed[name][rows])
             totals[name] = self._tensor(total)
-            weight = self.weights.per_row(name, total) if self.weights else np.ones(len(rows))
-            weights[name] = self._tensor(weight)
+            weights[name] = self._weight(name, total)
         batch = Batch(values, observed, totals, weights, torch.from_numpy(rows), len(self))
         return batch if self.device == CPU else batch.to(self.device)
 
@@ -100,9 +107,16 @@ class Batcher:
     def n_entries(self) -> int:
         """How many numbers all batches hold together, at most."""
         return sum(
-            x.size if self._stays_sparse(name) else math.prod(x.shape)
+            x.size if self._stays_sparse(name) and x.shape[1] > NARROW else math.prod(x.shape)
             for name, x in self.data.matrices.items()
         )
+
+    def _weight(self, name: str, totals: Array) -> float | Tensor:
+        if self.weights is None:
+            return 1.0
+        if name in self.weights.row_lengths:
+            return self._tensor(self.weights.row_lengths[name] / np.where(totals > 0, totals, 1))
+        return self.weights.multipliers[name]
 
     def _stays_sparse(self, name: str) -> bool:
         return self.sparse and self.schema.kinds[name] == "tokens"

@@ -22,9 +22,9 @@ def as_matrix(name: str, source: Any) -> Matrix:
     elif isinstance(source, torch.Tensor):
         source = _from_tensor(source)
     elif isinstance(source, np.ma.MaskedArray):
-        source = source.astype(float).filled(np.nan)
+        source = np.ma.filled(source.astype(float), np.nan)
     try:
-        matrix = source if sparse.issparse(source) else np.asarray(source)
+        matrix: Any = source if sparse.issparse(source) else np.asarray(source)
     except ValueError as error:
         raise ValueError(f"Modality {name!r} needs rows of one length: {error}") from None
     if matrix.dtype.kind not in "biuf":

@@ -11,6 +11,9 @@ from torch import Tensor
 
 T = TypeVar("T")
 
+NARROW = 96
+"""Up to this many features, dense arithmetic is quicker than following the non-zeros."""
+
 
 @dataclass(frozen=True)
 class SparseRows:
@@ -34,10 +37,8 @@ class SparseRows:
         positions = np.arange(matrix.nnz, dtype=np.int32)
         flipped = sparse.csr_array((positions, matrix.indices, matrix.indptr), matrix.shape).tocsc()
         indexes = matrix.indptr, matrix.indices, flipped.indptr, flipped.indices, flipped.data
-        return cls(
-            torch.from_numpy(matrix.data.astype(float)).to(dtype),
-            *(torch.from_numpy(index.astype(np.int32)) for index in indexes),
-        )
+        tensors: list[Any] = [torch.from_numpy(index.astype(np.int32)) for index in indexes]
+        return cls(torch.from_numpy(matrix.data.astype(float)).to(dtype), *tensors)
 
     @classmethod
     def from_dense(cls, matrix: Tensor) -> "SparseRows":
@@ -45,7 +46,7 @@ class SparseRows:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((len(self.row_offsets) - 1, len(self.column_offsets) - 1))
+        return torch.Size((self.row_offsets.shape[0] - 1, self.column_offsets.shape[0] - 1))
 
     def with_values(self, values: Tensor) -> "SparseRows":
         return replace(self, values=values, kept={})
@@ -55,6 +56,10 @@ class SparseRows:
         if name not in self.kept:
             self.kept[name] = compute(self)
         return self.kept[name]
+
+    def quickest(self) -> "SparseRows | Tensor":
+        """The form in which products with these rows are quickest."""
+        return self.keep("dense", SparseRows.to_dense) if self.shape[1] <= NARROW else self
 
     def entry_rows(self) -> Tensor:
         """The row of each of `values`."""

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Literal, TypeAlias
 
-import numpy as np
-
 from pyro_mmlda.data.matrices import Array, row_totals
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.schema import Schema
@@ -49,14 +47,9 @@ class Weights:
             return cls(automatic | _positive(option, list(schema.kinds)), {})
         if not isinstance(option, str) or option != "auto":
             raise ValueError(
-                f"weights must be 'auto', None, a dict of multipliers or TokensPerRow, not {option!r}."
+                f"weights must be 'auto', None, a dict or TokensPerRow, not {option!r}."
             )
         return cls(automatic, {})
-
-    def per_row(self, name: str, totals: Array) -> Array:
-        if name in self.row_lengths:
-            return self.row_lengths[name] / np.where(totals > 0, totals, 1.0)
-        return np.full(len(totals), self.multipliers[name])
 
 
 def _lengths(name: str, data: MultimodalData) -> Array:
@@ -68,7 +61,7 @@ def _balance(name: str, data: MultimodalData, schema: Schema) -> float:
     if schema.kinds[name] == "tokens":
         lengths = _lengths(name, data)
         length = float(lengths.mean())
-        # Rounding in a file moves a sum a little off 1. Rows of one whole token are not proportions.
+        # A file's rounding moves a sum a little off 1. One whole token is not a proportion.
         if lengths.max() < 1.1 and row_totals(data.matrices[name], lambda x: x % 1).any():
             return BALANCED_LENGTH / length
     return min(1.0, BALANCED_LENGTH / length) if len(schema.kinds) > 1 else 1.0

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy.cluster.vq import vq
 
+from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.structure import Concept, positive_integer
 from pyro_mmlda.datasets.dataset import Dataset
 
@@ -136,18 +136,18 @@ def _listen(truth: pd.Series, rng: np.random.Generator) -> pd.DataFrame:
 
 def _lookalikes(
     count: int, shape: tuple[int, int], spread: float, rng: np.random.Generator
-) -> NDArray[np.float64]:
+) -> Array:
     """Prototypes in families of about three, whose members are easily confused."""
     families = rng.normal(size=(count // 3, *shape))
     return rng.normal(families[rng.permutation(count) % len(families)], spread)
 
 
-def _quantise(readings: NDArray[np.float64], codebook: NDArray[np.float64]) -> pd.DataFrame:
+def _quantise(readings: Array, codebook: Array) -> pd.DataFrame:
     codes, _ = vq(readings.reshape(-1, readings.shape[-1]), codebook)
     return _tally(codes.reshape(readings.shape[:2]), range(len(codebook)))
 
 
-def _tally(codes: NDArray[np.int64], features: Sequence[str | int]) -> pd.DataFrame:
+def _tally(codes: Array, features: Sequence[str | int]) -> pd.DataFrame:
     counts = np.zeros((len(codes), len(features)), dtype=np.int64)
     np.add.at(counts, (np.arange(len(codes))[:, None], codes), 1)
     return pd.DataFrame(counts, columns=features)

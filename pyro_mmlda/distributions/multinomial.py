@@ -19,7 +19,7 @@ class FactorisedMultinomial(TorchDistribution):
     `totals` is what `sample` and `mean` use.
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.independent(constraints.nonnegative, 1)
 
     def __init__(self, proportions: Tensor, components: Tensor, totals: Tensor | float = 1) -> None:
@@ -43,9 +43,12 @@ class FactorisedMultinomial(TorchDistribution):
         return self.totals[..., None] * self.probs
 
     def log_prob(self, value: Values) -> Tensor:
-        return log_coefficient(value) + self.log_kernel(value)
+        quickest = value.quickest() if isinstance(value, SparseRows) else value
+        return log_coefficient(value) + self.log_kernel(quickest)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "FactorisedMultinomial":
+        if tuple(batch_shape) == self.batch_shape:
+            return self
         return type(self)(self.proportions.expand(*batch_shape, -1), self.components, self.totals)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
@@ -77,7 +80,7 @@ class MixtureMultinomial(FactorisedMultinomial):
         if isinstance(value, SparseRows):
             proportions = self.proportions.expand(value.shape[0], -1)
             return mixture_log_kernel(value, proportions, self.components)
-        return (value * self.probs.clamp_min(SMALLEST_PROBABILITY).log()).sum(-1)
+        return (value * (self.probs + SMALLEST_PROBABILITY).log()).sum(-1)
 
 
 class ProductMultinomial(FactorisedMultinomial):

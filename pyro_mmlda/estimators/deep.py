@@ -78,10 +78,6 @@ class DeepMMLDA(TopicEstimator):
         self.random_state = random_state
 
     @property
-    def model_(self) -> DeepModel:
-        return self.modules_["model"]  # type: ignore[return-value]
-
-    @property
     def guide_(self) -> DeepGuide:
         return self.modules_["guide"]  # type: ignore[return-value]
 
@@ -97,7 +93,7 @@ class DeepMMLDA(TopicEstimator):
             loop.run_steps(epochs, self.training.pretraining_steps, "pretraining")
             self._start_topics(stages.current_members(self.model_, self.guide_, start))
         del start
-        loop.converge(epochs, held_out and self._epochs(held_out))
+        loop.converge(epochs, None if held_out is None else self._epochs(held_out))
         self.history_ = pd.DataFrame(loop.history)
         self.modules_.zero_grad()
         self._count_categories(batcher.data)

@@ -40,7 +40,8 @@ def load(
         raise ValueError(f"{path} holds a {name}, but `into` is a {type(into).__name__}.")
     parameters |= {key: getattr(into, key) for key in code}
     loaded = (_ESTIMATORS[name] if into is None else type(into))(**parameters)._blank()
-    vars(loaded).update({fact: description["facts"][fact] for fact in loaded._facts})
+    for fact in loaded._facts:
+        setattr(loaded, fact, description["facts"][fact])
     with loaded._isolated():
         loaded._assemble()
     try:

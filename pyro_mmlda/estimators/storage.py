@@ -72,7 +72,7 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor
 
 
 def _encode(value: Any) -> Any:
-    """Every JSON object is `{"type": ..., "value": ...}`, so a user's key can never pass for a tag."""
+    """Every JSON object is `{"type": ..., "value": ...}`, so no user's key passes for a tag."""
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, str | int | float):

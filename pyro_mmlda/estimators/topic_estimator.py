@@ -109,7 +109,9 @@ class TopicEstimator(Estimator):
                 f"shape {tuple(given.shape)}. Pass the `concept` that `transform` was given."
             )
         with torch.no_grad():
-            draws = {c: self._categories_given(c, given)[None] for c in owners if level is None}
+            draws: Proportions = {
+                c: self._categories_given(c, given)[None] for c in owners if level is None
+            }
             expected = self._expected(modality, draws or {level: given[None]}, level)
         return self._features(modality, expected.cpu().numpy())
 
@@ -139,7 +141,7 @@ class TopicEstimator(Estimator):
                 self._draws(batch, thorough=True),
                 targets.take(batch.rows.cpu().numpy()),
             )
-            return sum(self._log_kernel(name, draws, target) for name in target.values)
+            return torch.stack([self._log_kernel(m, draws, target) for m in target.values]).sum(0)
 
         return float(np.exp(-self._map(given, complete).sum() / n_tokens))
 
@@ -172,6 +174,11 @@ class TopicEstimator(Estimator):
                 source._start(X)
         batch = replace(source._batcher(source._check(X)), sparse=False).whole()
         return *source._stock_programs(copy.deepcopy(source.modules_)), batch
+
+    @property
+    def model_(self) -> Any:
+        """The fitted Pyro model itself. `build` gives a copy that is ready for stock Pyro."""
+        return self.modules_["model"]
 
     @property
     def n_topics_(self) -> int:
@@ -295,7 +302,7 @@ class TopicEstimator(Estimator):
     @torch.no_grad()
     def _expected(self, modality: str, draws: Proportions, concept: str | None) -> Tensor:
         if concept is None:
-            mixed = self.modules_["model"].mix(modality, draws)
+            mixed = self.model_.mix(modality, draws)
         else:
             part = self.structure_.category_slice(concept, modality)
             padding = part.start, self.structure_.total_categories(modality) - part.stop
@@ -305,7 +312,7 @@ class TopicEstimator(Estimator):
     @torch.no_grad()
     def _log_kernel(self, modality: str, draws: Proportions, batch: Batch) -> Tensor:
         """Each row's sum of counts times log-probabilities, at its mean proportions."""
-        mean = self.modules_["model"].mix(modality, draws).mean(0)
+        mean = self.model_.mix(modality, draws).mean(0)
         likelihood = self._likelihood(modality)(mean, torch.ones_like(batch.totals[modality]))
         if isinstance(likelihood, FactorisedMultinomial):
             return likelihood.log_kernel(batch.values[modality]).double()

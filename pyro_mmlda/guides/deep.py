@@ -59,13 +59,13 @@ class DeepGuide(nn.Module):
     def evidence(self, batch: Batch) -> dict[str | None, Evidence]:
         """What the data says of each concept's latent and, under None, of the topics'."""
         visible = self._visible(batch)
-        seen = dict(zip(self.structure.widths, visible.split(1, 1), strict=True))
+        seen = dict(zip(self.structure.widths, _columns(visible), strict=True))
         present = (visible @ self.ownership).clamp_max(1)
         votes = {name: self.encoders[name](x) * seen[name] for name, x in batch.values.items()}
         evidence: dict[str | None, Evidence] = {}
         summaries = []
         for (concept, network), any_seen in zip(
-            self.concepts.items(), present.split(1, 1), strict=True
+            self.concepts.items(), _columns(present), strict=True
         ):
             members = self.structure.members[concept]
             inputs = [
@@ -77,8 +77,9 @@ class DeepGuide(nn.Module):
                     evidence[concept].mean.softmax(-1) * (TOPIC_INPUT_SCALE * any_seen)
                 )
         if self.topics is not None:
-            inputs = torch.cat([*summaries, present], 1)
-            evidence[None] = self.topics(inputs, present.amax(1, keepdim=True))
+            evidence[None] = self.topics(
+                torch.cat([*summaries, present], 1), present.amax(1, keepdim=True)
+            )
         return evidence
 
     def add_topics(self, n_latents: int) -> EvidenceNetwork:
@@ -89,7 +90,7 @@ class DeepGuide(nn.Module):
     def _concept_network(self, concept: str) -> EvidenceNetwork:
         size, n_members = self.structure.n_categories[concept], len(self.structure.members[concept])
         network = EvidenceNetwork(n_members * (size + 1), size)
-        network.start_as(_FIRST_VOTE_SHARE * torch.eye(size).repeat(1, n_members))
+        network.start_as(_FIRST_VOTE_SHARE * torch.eye(size).repeat(n_members, 1))
         return network
 
     def _votes_for(self, concept: str, modality: str, votes: Tensor | None, n_rows: int) -> Tensor:
@@ -113,3 +114,8 @@ class DeepGuide(nn.Module):
             visible = visible * (lost.to(visible) @ self.ownership.T == 0)
         # A row that would be left with nothing keeps everything.
         return torch.where(visible.any(1, keepdim=True), visible, observed)
+
+
+def _columns(matrix: Tensor) -> tuple[Tensor, ...]:
+    """Each column as a contiguous (rows, 1), which `torch.cat` joins many times faster."""
+    return matrix.T.contiguous()[:, :, None].unbind()

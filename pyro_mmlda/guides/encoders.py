@@ -23,9 +23,9 @@ class CountEncoder(nn.Module):
         return (x / x.sum(1, keepdim=True).clamp_min(1e-30)).sqrt() @ self.weight
 
 
-def _root_frequencies(x: SparseRows) -> SparseRows:
+def _root_frequencies(x: SparseRows) -> Values:
     totals = row_sums(x, x.values).clamp_min(1e-30)
-    return x.with_values((x.values / totals.index_select(0, x.entry_rows())).sqrt())
+    return x.with_values((x.values / totals.index_select(0, x.entry_rows())).sqrt()).quickest()
 
 
 class RealEncoder(nn.Module):
@@ -49,7 +49,7 @@ class RealEncoder(nn.Module):
 class UserEncoder(nn.Module):
     """A user's module, given dense rows in their own shape, and a linear map of its output."""
 
-    step_scale = 0.3  # Deep networks want a lower rate than this library's shallow ones.
+    step_scale = 0.2  # Deep networks want a lower rate than this library's shallow ones.
 
     def __init__(self, module: nn.Module, shape: list[int], n_categories: int) -> None:
         super().__init__()

@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
-import pyro.distributions as dist
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
+from torch.nn.functional import hardtanh
 
-_HIDDEN_UNITS = 64
+from pyro_mmlda.distributions import DiagonalNormal
+
+_HIDDEN_UNITS = 32
 
 
 class Evidence(NamedTuple):
@@ -18,31 +20,35 @@ class Evidence(NamedTuple):
 
     def posterior(self, prior: TorchDistribution) -> TorchDistribution:
         """The product of this factor and the normal with the prior's mean and variance."""
-        variance = (self.precision + prior.variance.reciprocal()).reciprocal()
-        mean = torch.lerp(prior.mean, self.mean, self.precision * variance)
-        return dist.Normal(mean, variance.sqrt()).to_event(1)
+        scale = prior.scale if isinstance(prior, DiagonalNormal) else prior.stddev
+        total = self.precision + scale.pow(-2)
+        mean = torch.lerp(prior.mean, self.mean, self.precision / total)
+        return DiagonalNormal(mean, total.rsqrt())
 
 
 class EvidenceNetwork(nn.Module):
-    """A linear map, which the start sets, plus a hidden layer that learns to correct it."""
+    """A linear map, which the start sets, plus a hidden layer that learns to correct it.
+
+    The inputs include flags of what was seen, which serve as biases.
+    """
 
     def __init__(self, n_inputs: int, n_latents: int) -> None:
         super().__init__()
-        # One matrix gives the direct mean, the direct log-precision and the hidden layer's input.
-        self.first = nn.Linear(n_inputs, 2 * n_latents + _HIDDEN_UNITS)
-        self.second = nn.Parameter(torch.zeros(_HIDDEN_UNITS, 2 * n_latents))
-        with torch.no_grad():
-            self.first.weight[: 2 * n_latents] = self.first.bias[: 2 * n_latents] = 0
+        self.hidden = nn.Parameter(torch.randn(n_inputs, _HIDDEN_UNITS) / (3 * n_inputs) ** 0.5)
+        self.direct = nn.Parameter(torch.zeros(n_inputs, n_latents))
+        self.correction = nn.Parameter(torch.zeros(_HIDDEN_UNITS, n_latents))
+        self.confidence = nn.Parameter(torch.zeros(_HIDDEN_UNITS, n_latents))
+        self.base_confidence = nn.Parameter(torch.zeros(n_latents))
 
+    @torch.no_grad()
     def start_as(self, weight: Tensor) -> None:
-        """Make the mean `weight` times the leading inputs."""
-        with torch.no_grad():
-            self.first.weight[: weight.shape[0], : weight.shape[1]] = weight
+        """Make the mean the leading inputs times an (inputs, latents) `weight`."""
+        self.direct[: len(weight)] = weight
 
     def forward(self, inputs: Tensor, seen: Tensor) -> Evidence:
         """`seen` is (rows, 1): 1 where there is any input, and 0 elsewhere."""
-        direct, hidden = self.first(inputs).split([self.second.shape[1], _HIDDEN_UNITS], -1)
-        mean, log_precision = torch.addmm(direct, hidden.contiguous().tanh(), self.second).chunk(
-            2, -1
-        )
-        return Evidence(mean, log_precision.clamp(-10, 12).exp() * seen)
+        hidden = hardtanh(inputs.mm(self.hidden))
+        mean = torch.addmm(inputs.mm(self.direct), hidden, self.correction)
+        # Bounded hidden units keep the log-precision finite, whatever the input.
+        log_precision = torch.addmm(self.base_confidence, hidden, self.confidence)
+        return Evidence(mean, log_precision.exp() * seen)

@@ -72,14 +72,18 @@ class Reals:
         scale = residuals.square().mean(0).sqrt() + 0.05
         distances = torch.cdist(self.x / scale, means / scale) ** 2
         distances *= 1 + members * ((sizes / (sizes - 1).clamp_min(1)) ** 2 - 1)
-        return -0.5 * distances * (self.weights * self.observed)[:, None]
+        return -0.5 * distances * self.weights[:, None]
 
 
 View = Counts | Reals
 
 
 def view_of(modality: str, batch: Batch, schema: Schema) -> View:
-    x, observed, weights = batch.values[modality], batch.observed[modality], batch.weights[modality]
+    x, observed, weights = (
+        batch.values[modality],
+        batch.observed[modality],
+        batch.row_weights(modality),
+    )
     if isinstance(x, SparseRows):
         return Counts(x.with_values(x.values * weights[x.entry_rows()]), observed)
     if schema.kinds[modality] == "counts":

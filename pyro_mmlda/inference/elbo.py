@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributions import kl_divergence
 
 from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.models.sites import ROWS
 
 Program: TypeAlias = Callable[[Batch], Any]
 Sites: TypeAlias = dict[str, Any]
@@ -35,33 +36,39 @@ def random_sites(trace: poutine.Trace) -> Sites:
 
 
 def elbo_terms(model: Program, guide: Program, batch: Batch) -> dict[str, Tensor]:
-    """A one-draw estimate of the negative ELBO per row, as "loss", and of its parts.
+    """A one-draw estimate of the batch's share of the negative ELBO, as "loss", and of its parts.
 
-    The parts are per row of the batch, without the modality weights, and carry no gradient.
-    Unlike Pyro's estimators, this reads no tensor on the host, so a step can be traced.
+    The parts leave out the modality weights, and carry no gradient. Unlike Pyro's estimators,
+    this reads no tensor on the host, so a GPU never waits.
     """
     model_sites, guide_sites = trace_sites(model, guide, batch)
     latents = [name for name, site in model_sites.items() if not site["is_observed"]]
     _check_guide(latents, guide_sites)
     # A closed-form KL under a prior that depends on other latents needs the model's order.
     closed_form = latents == list(guide_sites)
-    gains, parts = [], {}
-    for name, site in model_sites.items():
-        if site["is_observed"]:
-            gain = site["fn"].log_prob(site["value"])
-            role, sign = ("factor" if site["infer"].get("is_auxiliary") else "log_likelihood"), 1
+    share = len(batch) / batch.n_total
+    loss, parts = batch.rows.new_zeros((), dtype=torch.float32), {}
+    for name, site in (guide_sites | model_sites).items():
+        if name in latents:
+            role, sign, terms = "kl", 1, _divergence(guide_sites[name], site, closed_form)
+        elif name in model_sites:
+            role = "factor" if site["infer"].get("is_auxiliary") else "log_likelihood"
+            sign, terms = -1, site["fn"].log_prob(site["value"])
         else:
-            gain = -_divergence(guide_sites[name], site, closed_form)
-            role, sign = "kl", -1
-        gain = scale_and_mask(gain, mask=site["mask"])
-        gains.append(scale_and_mask(gain, site["scale"]).sum())
-        n_rows = len(batch) if site["cond_indep_stack"] else batch.n_total
-        parts[f"{role}/{name}"] = gain.detach().sum() / (sign * n_rows)
-    for name, site in guide_sites.items():
-        if name not in model_sites:
-            log_q = site["fn"].log_prob(site["value"])
-            gains.append(-scale_and_mask(log_q, site["scale"], site["mask"]).sum())
-    return {"loss": torch.stack(gains).sum() / -batch.n_total} | parts
+            role, sign, terms = "log_q", 1, site["fn"].log_prob(site["value"])
+        if site["mask"] is not None:
+            terms = scale_and_mask(terms, mask=site["mask"])
+        total = terms.sum()
+        if isinstance(site["scale"], Tensor):
+            loss = loss.add((terms * site["scale"]).sum(), alpha=sign * share)
+        else:
+            loss = loss.add(total, alpha=sign * share * site["scale"])
+        parts[f"{role}/{name}"] = total.detach() if is_per_row(site) else share * total.detach()
+    return {"loss": loss} | parts
+
+
+def is_per_row(site: Any) -> bool:
+    return any(frame.name == ROWS for frame in site["cond_indep_stack"])
 
 
 def _divergence(q: Any, p: Any, closed_form: bool) -> Tensor:

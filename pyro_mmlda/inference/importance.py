@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributions import biject_to
 
 from pyro_mmlda.data.batch import Batch
-from pyro_mmlda.inference.elbo import Program, Sites, trace_sites
+from pyro_mmlda.inference.elbo import Program, Sites, is_per_row, trace_sites
 from pyro_mmlda.inference.posterior import SharedNoise
 from pyro_mmlda.inference.svi import SVILoop
 from pyro_mmlda.inference.training import Training
@@ -53,7 +53,7 @@ class RefinedGuide(nn.Module):
         with torch.no_grad(), SharedNoise():
             model_sites, guide_sites = trace_sites(model, guide, batch)
         latents = {name: site for name, site in model_sites.items() if not site["is_observed"]}
-        local = per_row(latents)
+        local = {name: site for name, site in latents.items() if is_per_row(site)}
         self.globals = {name: latents[name]["value"] for name in latents if name not in local}
         self.transforms = {name: biject_to(site["fn"].support) for name, site in local.items()}
         self.shapes, normals = {}, {}
@@ -107,17 +107,10 @@ def log_evidence(model: nn.Module, guide: Program, batch: Batch, n_draws: int = 
     return weights.logsumexp(0) - math.log(n_draws)
 
 
-def per_row(found: Sites) -> Sites:
-    return {
-        name: site
-        for name, site in found.items()
-        if any(frame.name == sites.ROWS for frame in site["cond_indep_stack"])
-    }
-
-
 def row_log_density(found: Sites) -> Tensor:
     terms = [
         scale_and_mask(site["fn"].log_prob(site["value"]), mask=site["mask"])
-        for site in per_row(found).values()
+        for site in found.values()
+        if is_per_row(site)
     ]
     return torch.stack([term.reshape(-1, term.shape[-1]).double().sum(0) for term in terms]).sum(0)

@@ -42,6 +42,16 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
+def one_thread() -> Iterator[None]:
+    n_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(n_threads)
+
+
+@contextmanager
 def isolated(seed: int, device: torch.device) -> Iterator[None]:
     """Run seeded, with an empty parameter store and no validation, then restore everything."""
     default_dtype = torch.get_default_dtype()

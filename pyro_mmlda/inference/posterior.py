@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from pyro import poutine
-from pyro.distributions import Independent, Normal
+from pyro.distributions import Normal
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 
 from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.distributions import DiagonalNormal
 from pyro_mmlda.inference.elbo import Program
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.base import Proportions
@@ -27,7 +28,7 @@ class SharedNoise(Messenger):
             return
         fn = msg["fn"]
         msg["value"] = fn.mean
-        if self.n_draws and isinstance(fn, Independent) and isinstance(fn.base_dist, Normal):
+        if self.n_draws and isinstance(getattr(fn, "base_dist", fn), DiagonalNormal | Normal):
             noise = torch.randn(self.n_draws // 2, 1, *fn.event_shape).to(fn.mean)
             msg["value"] = fn.mean + fn.stddev * torch.cat([noise, -noise])
 

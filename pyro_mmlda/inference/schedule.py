@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 from statistics import fmean
 
-_WINDOW_STEPS = 20
 _COOLING_SHARE = 0.25
 
 
@@ -14,7 +13,8 @@ class Schedule:
 
     steps_per_epoch: int
     last_step: int
-    tolerance: float | None
+    tolerance: float | None = None
+    patience: int = 1
     converged: bool = False
     losses: list[float] = field(default_factory=list)
 
@@ -25,7 +25,7 @@ class Schedule:
     def record(self, loss: float) -> None:
         """Take an epoch's loss, and bring the end forward if it has levelled off."""
         self.losses.append(loss)
-        window = math.ceil(_WINDOW_STEPS / self.steps_per_epoch)
+        window = math.ceil(self.patience / self.steps_per_epoch)
         if self.converged or self.tolerance is None or len(self.losses) < 2 * window:
             return
         if (

@@ -69,7 +69,7 @@ def start_topics(model: DeepModel, guide: DeepGuide, members: dict[str, Tensor])
         logits = link_frequencies(topics, categories).log()
         model.topics.links[concept].logits.copy_(logits - logits.mean(1, keepdim=True))
         votes.append(logits - logits.mean(0))
-    guide.topics.start_as(torch.cat(votes, 1) * _FIRST_TOPIC_SHARPNESS / TOPIC_INPUT_SCALE)
+    guide.topics.start_as(torch.cat(votes, 1).T * _FIRST_TOPIC_SHARPNESS / TOPIC_INPUT_SCALE)
 
 
 def _sampled(start: Start) -> Batcher:

@@ -3,6 +3,8 @@
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from pyro import poutine
@@ -13,11 +15,19 @@ from tqdm.auto import tqdm
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.inference.elbo import Program, elbo_terms
-from pyro_mmlda.inference.isolation import seeded
+from pyro_mmlda.inference.isolation import one_thread, seeded
 from pyro_mmlda.inference.schedule import Schedule
 from pyro_mmlda.inference.training import Record, Training
 
-DEFAULT_LEARNING_RATE = 0.01
+_DEFAULTS = {
+    "max_epochs": 1000,
+    "learning_rate": 0.015,
+    "weight_decay": 0.0,
+    "patience": 15,
+    "tolerance": 0.25,
+}
+_SMALL_STEP = 200_000
+"""With fewer parameters and batch entries than this, threads cost more than they save."""
 
 
 class SVILoop:
@@ -28,7 +38,8 @@ class SVILoop:
     """
 
     def __init__(self, model: Program, guide: Program, training: Training) -> None:
-        self.model, self.guide, self.training = model, guide, training
+        self.model, self.guide = model, guide
+        self.training: Any = training.with_defaults(**_DEFAULTS)
         self.history: list[Record] = []
         self.stopped = False
         """Whether Ctrl-C or a callback has ended training. Later stages then do nothing."""
@@ -37,12 +48,15 @@ class SVILoop:
 
     def run_steps(self, epochs: Epochs, n_steps: int, stage: str) -> None:
         """Take a set number of steps."""
-        self._run(epochs, Schedule(len(epochs), n_steps, None), stage, None)
+        self._run(epochs, Schedule(len(epochs), n_steps), stage, None)
 
     def converge(self, epochs: Epochs, validation: Epochs | None = None) -> None:
         """Train until the loss levels off. With `validation`, keep the epoch that is best on it."""
-        max_epochs, tolerance = self.training.max_epochs, self.training.tolerance
-        schedule = Schedule(len(epochs), max_epochs * len(epochs), tolerance)
+        max_epochs = self.training.max_epochs
+        tolerance = self.training.tolerance if self.training.early_stopping else None
+        schedule = Schedule(
+            len(epochs), max_epochs * len(epochs), tolerance, self.training.patience
+        )
         self._run(epochs, schedule, "training", validation)
         if tolerance is not None and not schedule.converged and not self.stopped:
             _warn(f"The loss was still falling after {max_epochs} epochs. Raise max_epochs.")
@@ -69,8 +83,12 @@ class SVILoop:
         self._find_parameters(next(iter(epochs)))
         best_loss, best_state = torch.inf, None
         hidden = None if self.training.progress is None else not self.training.progress
+        work = sum(p.numel() for p in self._parameters()) + epochs.batcher.n_entries() / len(epochs)
         try:
-            with tqdm(desc=stage, unit=" epochs", disable=hidden, leave=False) as bar:
+            with (
+                one_thread() if work < _SMALL_STEP else nullcontext(),
+                tqdm(desc=stage, unit=" epochs", disable=hidden, leave=False) as bar,
+            ):
                 for record in self._epochs(epochs, schedule):
                     record = {"stage": stage} | record
                     if validation is not None:
@@ -78,7 +96,7 @@ class SVILoop:
                         if record["validation_loss"] < best_loss:
                             best_loss = record["validation_loss"]
                             best_state = [tensor.detach().clone() for tensor in self._state()]
-                    schedule.record(record.get("validation_loss", record["loss"]))
+                    schedule.record(record["loss" if validation is None else "validation_loss"])
                     self.history.append(record)
                     bar.set_postfix(loss=record["loss"], refresh=False)
                     bar.update()
@@ -128,11 +146,13 @@ class SVILoop:
             scales.update(_step_scales(module, 1.0))
         known = set(self._parameters())
         new = {p: scale for p, scale in scales.items() if p.requires_grad and p not in known}
-        rate = self.training.learning_rate or DEFAULT_LEARNING_RATE
+        rate = self.training.learning_rate
         for scale in dict.fromkeys(new.values()):
             group = {"params": [p for p in new if new[p] == scale], "full_rate": rate * scale}
             if self._optimiser is None:
-                self._optimiser = torch.optim.Adam([group], betas=(0.9, 0.99), fused=True)
+                self._optimiser = torch.optim.AdamW(
+                    [group], betas=(0.9, 0.99), weight_decay=self.training.weight_decay, fused=True
+                )
             else:
                 self._optimiser.add_param_group(group)
         if self._optimiser is None:
@@ -155,13 +175,13 @@ class SVILoop:
 
 
 def _read(steps: Iterable[tuple[int, dict[str, Tensor]]]) -> tuple[list[str], Tensor]:
-    """Each step's terms times its share of the rows, fetched from the device all at once."""
+    """Each step's terms over the number of all their rows, fetched from the device all at once."""
     sizes, readings, names = [], [], []
     for size, terms in steps:
         names = list(terms)
         sizes.append(size)
         readings.append(torch.stack(list(terms.values())))
-    return names, torch.stack(readings).cpu().double() * torch.tensor(sizes)[:, None] / sum(sizes)
+    return names, torch.stack(readings).cpu().double() / sum(sizes)
 
 
 def _step_scales(module: nn.Module, scale: float) -> Iterator[tuple[Tensor, float]]:

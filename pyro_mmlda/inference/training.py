@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, TypeAlias
-
-from pyro_mmlda.data.structure import positive_integer
 
 Record: TypeAlias = dict[str, Any]
 """One row of `history_`."""
@@ -16,42 +14,48 @@ Record: TypeAlias = dict[str, Any]
 class Training:
     """How to run SVI. None leaves a choice to the model."""
 
-    max_epochs: int = 1000
+    max_epochs: int | None = None
     batch_size: int | None = None
     learning_rate: float | None = None
-    tolerance: float | None = 0.3
-    """Training winds down once 20 steps, or an epoch if longer, gain less than this many nats a
-    row. None runs all of `max_epochs`."""
-    pretraining_steps: int = 30
-    """Steps in which each concept learns alone, before the upper layer is added."""
+    weight_decay: float | None = None
+    early_stopping: bool = True
+    """Whether to wind down once the loss levels off. False runs all of `max_epochs`."""
+    patience: int | None = None
+    """The steps, rounded up to whole epochs, over which the loss is averaged to judge that."""
+    tolerance: float | None = None
+    """The least fall of that average, in nats a row, which keeps training going."""
+    pretraining_steps: int = 20
+    """For topic models: steps in which each concept learns alone, before topics are added."""
     hiding: float = 0.1
-    """The chance that a row's modality is hidden from the guide in a step, yet still scored."""
+    """For topic models: the chance that a row's modality is hidden from the guide, yet scored."""
     callbacks: Sequence[Callable[[Record], bool | None]] = ()
     """Each is called with every epoch's record. One that returns True stops the fit."""
     progress: bool | None = None
     """Whether to show a progress bar. None shows it in terminals and notebooks."""
 
+    def with_defaults(self, **defaults: Any) -> "Training":
+        """Fill in the choices that were left open."""
+        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+
     def check(self) -> None:
-        positive_integer("training.max_epochs", self.max_epochs)
-        if self.batch_size is not None:
-            positive_integer("training.batch_size", self.batch_size)
-        rules = {
-            "learning_rate": ("None or above 0", lambda x: x is None or _within(x, math.ulp(0))),
-            "tolerance": ("None or at least 0", lambda x: x is None or _within(x, 0)),
-            "pretraining_steps": (
-                "an integer from 0",
-                lambda x: isinstance(x, Integral) and x >= 0,
-            ),
-            "hiding": ("at least 0 and below 1", lambda x: _within(x, 0, 1)),
-            "callbacks": (
-                "a list of functions",
-                lambda x: not callable(x) and all(map(callable, x)),
-            ),
-        }
-        for name, (rule, holds) in rules.items():
-            if not holds(value := getattr(self, name)):
+        for name, (kind, least, bound, rule) in _RANGES.items():
+            value = getattr(self, name)
+            left_open = value is None and getattr(Training, name) is None
+            if not left_open and not (isinstance(value, kind) and least <= value < bound):
                 raise ValueError(f"training.{name} must be {rule}, not {value!r}.")
+        if callable(self.callbacks) or not all(map(callable, self.callbacks)):
+            raise ValueError(f"training.callbacks must list functions, not {self.callbacks!r}.")
 
 
-def _within(value: object, low: float, high: float = math.inf) -> bool:
-    return isinstance(value, Real) and low <= float(value) < high
+_COUNT = Integral, 1, math.inf, "a positive integer"
+_AMOUNT = Real, 0, math.inf, "finite and at least 0"
+_RANGES: dict[str, tuple[Any, float, float, str]] = {
+    "max_epochs": _COUNT,
+    "batch_size": _COUNT,
+    "patience": _COUNT,
+    "learning_rate": (Real, math.ulp(0), math.inf, "positive and finite"),
+    "weight_decay": _AMOUNT,
+    "tolerance": _AMOUNT,
+    "pretraining_steps": (Integral, 0, math.inf, "an integer from 0"),
+    "hiding": (Real, 0, 1, "at least 0 and below 1"),
+}

@@ -10,7 +10,7 @@ import numpy as np
 
 from pyro_mmlda.data.matrices import Array
 
-_SWAPS_PER_CLUSTER = 8
+_SWAPS_PER_CLUSTER = 5
 _MAX_PASSES = 30
 _DISTANCE_BUDGET = 12_000_000
 """Swaps stop after this many point-to-centre distances, so that large inputs stay quick."""

@@ -53,7 +53,7 @@ class _Matmul(torch.autograd.Function):
 class _MixtureLogKernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: SparseRows, proportions: Tensor, by_feature: Tensor) -> Tensor:
-        probabilities = products_at(x, proportions, by_feature).clamp_min_(SMALLEST_PROBABILITY)
+        probabilities = products_at(x, proportions, by_feature).add_(SMALLEST_PROBABILITY)
         ctx.x = x
         ctx.save_for_backward(proportions, by_feature, probabilities)
         return row_sums(x, x.values * probabilities.log())

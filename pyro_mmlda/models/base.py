@@ -39,7 +39,11 @@ class TopicModel(nn.Module):
 def observe(modality: str, likelihood: TorchDistribution, batch: Batch) -> None:
     """Score a modality's observed rows with their weights, or draw it if it has no values."""
     value = batch.values.get(modality)
-    if value is not None and not isinstance(likelihood, FactorisedMultinomial):
-        value = value.to_dense()
-    with poutine.scale(scale=batch.weights[modality]), poutine.mask(mask=batch.observed[modality]):
-        pyro.sample(sites.observation(modality), likelihood, obs=value)
+    with poutine.scale(scale=batch.weights[modality]):
+        if isinstance(likelihood, FactorisedMultinomial):
+            # A missing row has no tokens, so it scores 0 without a mask.
+            pyro.sample(sites.observation(modality), likelihood, obs=value)
+            return
+        with poutine.mask(mask=batch.observed[modality]):
+            dense = None if value is None else value.to_dense()
+            pyro.sample(sites.observation(modality), likelihood, obs=dense)

@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping
 
 import pyro
-import pyro.distributions as dist
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.structure import Structure
+from pyro_mmlda.distributions import DiagonalNormal
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.base import Proportions, TopicModel, observe
 from pyro_mmlda.models.likelihoods import Likelihood
@@ -93,7 +93,7 @@ class DeepModel(TopicModel):
             size = self.structure.n_categories[concept]
             return self._centred_normal(size, normal_scale(self.priors.alpha, size))
         scale = self.topics.links[concept].log_scale.exp()
-        return dist.Normal(theta @ self.topics.link_logits(concept), scale).to_event(1)
+        return DiagonalNormal(theta @ self.topics.link_logits(concept), scale)
 
     def parameter_prior(self) -> None:
         terms = [likelihood.log_prior() for _, likelihood in self.likelihoods.items()]
@@ -101,4 +101,4 @@ class DeepModel(TopicModel):
             pyro.factor("parameter_prior", torch.stack(present).sum())
 
     def _centred_normal(self, size: int, scale: float) -> TorchDistribution:
-        return dist.Normal(self.origin.expand(size), self.origin + scale).to_event(1)
+        return DiagonalNormal(self.origin.expand(size), self.origin + scale)

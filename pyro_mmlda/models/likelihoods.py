@@ -2,10 +2,10 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from functools import reduce
 from typing import TypeAlias
 
 import pyro.distributions as dist
-import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
@@ -36,7 +36,7 @@ class Likelihood(nn.Module):
     def expected(self, draws: Tensor) -> Tensor:
         """The mean row over (draws, rows, categories) proportions; for tokens, probabilities."""
         ones = draws.new_ones(draws.shape[1])
-        return sum(self(draw, ones).mean for draw in draws) / len(draws)
+        return reduce(torch.add, (self(draw, ones).mean for draw in draws)) / len(draws)
 
 
 class _Multinomial(Likelihood):
@@ -55,7 +55,7 @@ class _Multinomial(Likelihood):
 class Mixture(_Multinomial):
     """`Multinomial(theta softmax(W))`, mMLDA's own likelihood. Its cost follows the non-zeros."""
 
-    step_scale = 8.0  # A rare feature's logit has far to go.
+    step_scale = 5.0  # A rare feature's logit has far to go.
 
     def forward(self, proportions: Tensor, totals: Tensor) -> TorchDistribution:
         return MixtureMultinomial(proportions, self.logits.softmax(-1), totals)
@@ -67,7 +67,7 @@ class Mixture(_Multinomial):
 class Product(_Multinomial):
     """`Multinomial(softmax(theta W))`, eq. 1 of the paper. Its cost follows rows x features."""
 
-    step_scale = 3.0
+    step_scale = 2.0
 
     def forward(self, proportions: Tensor, totals: Tensor) -> TorchDistribution:
         return ProductMultinomial(proportions, self.logits, totals)

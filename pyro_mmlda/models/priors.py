@@ -20,7 +20,7 @@ class Priors:
     SVI, which keeps a category a class of rows and not a part of many. 0 gives the paper's prior.
     """
 
-    alpha: float = 0.4
+    alpha: float = 0.5
     alpha_c: float | Mapping[str, float] = 0.4
     beta: float | Mapping[str, float] = 0.1
     anchor: float = 0.25
