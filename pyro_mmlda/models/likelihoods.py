@@ -6,6 +6,7 @@ from functools import reduce
 from typing import TypeAlias
 
 import pyro.distributions as dist
+import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
