@@ -1,0 +1,251 @@
+"""What GCCA, DCCA and DGCCA share: views in, and a common space out."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
+
+from pyro_mmlda.analysis.retrieval import Index
+from pyro_mmlda.analysis.retrieval_metrics import component_correlations
+from pyro_mmlda.cca.encoders import Standardiser, ViewEncoder
+from pyro_mmlda.cca.model import GCCAModel
+from pyro_mmlda.cca.objectives import check_weights
+from pyro_mmlda.cca.projection import Moments, Projection
+from pyro_mmlda.cca.reduction import Reduction, reduced_width
+from pyro_mmlda.cca.rows import hold_out, observed_mask, paired_rows
+from pyro_mmlda.data.batch import Batch, Batcher, even_parts
+from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
+from pyro_mmlda.data.schema import Schema
+from pyro_mmlda.data.structure import check_name, positive_integer
+from pyro_mmlda.estimators.base import Estimator
+from pyro_mmlda.models.named import Named
+
+MAX_WIDTH = 512
+_BATCH_ROWS = 4096
+_BATCH_ENTRIES = 1 << 22
+_SUSPECT_GAP = 0.5
+
+
+class CCAEstimator(Estimator):
+    """A view is reduced if it is wide, then standardised, encoded and projected.
+
+    Subclasses supply the encoders, and `_learn` them.
+    """
+
+    _facts = (*Estimator._facts, "weights_", "reduced_widths_", "ridge_", "correlations_")
+    _held_out_share: ClassVar[float]
+    n_components: int
+    weights: Mapping[str, float] | None = None
+    weights_: dict[str, float]
+    """The views in use: those with a positive weight."""
+    reduced_widths_: dict[str, int]
+    """For each wide view, the number of principal components that stand for it."""
+    ridge_: float
+    correlations_: Array
+    """Each component's correlation on held-out rows, averaged over pairs of views."""
+
+    def transform(self, X: Any) -> dict[str, Array]:
+        """(rows, components) for each view in `X`. A missing row gets 0, the training mean."""
+        return self._variates(self._check(X))
+
+    def fit_transform(self, X: Any, y: Any = None) -> dict[str, Array]:
+        return self.fit(X).transform(X)
+
+    def embed(self, X: Any) -> Array:
+        """(rows, components): the weighted mean of the views that each row has, or else 0."""
+        return self._embed(X)[0]
+
+    def index(self, gallery: Any) -> Index:
+        """Embed the rows of `gallery`, to `search` them with rows of any views."""
+        # A copy, so that a later fit cannot put queries into another space than the gallery's.
+        return Index(copy.copy(self)._embed, gallery)
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The correlation on `X`, summed over components and averaged over pairs of views."""
+        data = self._check(X)
+        return float(component_correlations(self._variates(data), data.observed).sum())
+
+    @property
+    def model_(self) -> GCCAModel:
+        return self.modules_["model"]  # type: ignore[return-value]
+
+    # What subclasses supply
+
+    def _learn(self, training: MultimodalData, held_out: MultimodalData) -> None:
+        """Fit the encoders, and set `ridge_` and `history_`."""
+        raise NotImplementedError
+
+    def _create_model(self) -> GCCAModel:
+        raise NotImplementedError
+
+    def _reduced_width(self, name: str, n_rows: int) -> int | None:
+        return reduced_width(self.schema_.width(name), n_rows, self.n_components, MAX_WIDTH)
+
+    def _emphasis(self, agreement: Tensor) -> Tensor:
+        """Each component's standard deviation."""
+        return torch.ones_like(agreement)
+
+    # Fitting
+
+    def _fit(self, X: Any, validation: Any) -> None:
+        rows = self._start(X)
+        given = None if validation is None else self._reduce(self._check(validation))
+        training, held_out = hold_out(rows, given, self._held_out_share, self.n_components)
+        self._learn(training, held_out)
+        self._project(self._moments(training), self.ridge_)
+        self.correlations_ = self._correlations(held_out)
+        self._warn_of_overfitting(self._correlations(training))
+        if given is None:
+            self._project(self._moments(rows), self.ridge_)
+
+    def _start(self, X: Any) -> MultimodalData:
+        """Set up all that comes before learning, and return the reduced rows that pair views."""
+        data = as_multimodal(X)
+        positive_integer("n_components", self.n_components)
+        self.weights_ = _positive_weights(self.weights or {}, list(data.matrices))
+        self.schema_ = Schema.of(data, dict.fromkeys(data.matrices, "real"))
+        data = self.schema_.check_training(data.select(self.weights_))
+        widths = {n: self._reduced_width(n, int(seen.sum())) for n, seen in data.observed.items()}
+        self.reduced_widths_ = {name: width for name, width in widths.items() if width}
+        self._assemble()
+        rows = paired_rows(data, self.n_components)
+        for name, reduction in self._parts("reductions").items():
+            reduction.fit(data.matrices[name][data.observed[name]])
+        data = self._reduce(data)
+        for name, encoder in self.model_.encoders.items():
+            batches = self._batches(data.select([name]))
+            encoder.standardiser.fit(b.dense(name)[b.observed[name]] for b in batches)
+        return data if rows.all() else data[rows]
+
+    def _assemble(self) -> None:
+        model, projections = self._create_model(), {}
+        for name, encoder in model.encoders.items():
+            if (width := encoder.count_outputs()) < self.n_components:
+                raise ValueError(
+                    f"n_components={self.n_components} exceeds the {width} columns that view "
+                    f"{name!r} gives. Ask for at most {width}."
+                )
+            projections[name] = Projection(
+                torch.zeros(width), torch.zeros(width, self.n_components)
+            )
+        reductions = {
+            n: Reduction(self.schema_.width(n), w) for n, w in self.reduced_widths_.items()
+        }
+        parts = {"reductions": Named(reductions), "model": model, "projections": Named(projections)}
+        self.modules_ = nn.ModuleDict(parts).to(self.device_).eval()
+
+    def _flat_encoder(
+        self, name: str, network: Callable[[int], nn.Module], noise: float = 0.0
+    ) -> ViewEncoder:
+        width = self.reduced_widths_.get(name, self.schema_.width(name))
+        # Principal components keep their relative sizes, since the small ones are mostly noise.
+        standardiser = Standardiser(width, pooled=name in self.reduced_widths_)
+        return ViewEncoder(standardiser, network(width), [width], noise)
+
+    @torch.no_grad()
+    def _moments(self, rows: MultimodalData) -> Moments:
+        return Moments(
+            lambda: ([self.model_.encode(n, b) for n in b.values] for b in self._batches(rows)),
+            torch.from_numpy(observed_mask(rows)).to(self.device_),
+            list(self.weights_.values()),
+        )
+
+    def _project(self, moments: Moments, ridge: float) -> None:
+        projections, agreement = moments.solve(self.n_components, ridge)
+        for projection in projections:
+            projection.loadings *= self._emphasis(agreement)
+        self.modules_["projections"] = Named(dict(zip(self.weights_, projections, strict=True)))
+
+    def _correlations(self, rows: MultimodalData) -> Array:
+        parts = [self._variates_of(batch) for batch in self._batches(rows)]
+        return component_correlations(_joined(parts), rows.observed)
+
+    def _warn_of_overfitting(self, on_training_rows: Array) -> None:
+        seen, unseen = on_training_rows.mean(), self.correlations_.mean()
+        if seen - unseen > _SUSPECT_GAP:
+            warnings.warn(
+                f"The mean correlation is {seen:.2f} on the training rows but {unseen:.2f} on "
+                "held-out ones, so most of it is chance. Use more rows or fewer components.",
+                stacklevel=4,
+            )
+
+    # From rows to variates
+
+    def _check(self, X: Any) -> MultimodalData:
+        check_is_fitted(self, "schema_")
+        data = self.schema_.check(X)
+        if not (used := [name for name in data.matrices if name in self.weights_]):
+            raise ValueError(f"X has only views of weight 0. Give one of {list(self.weights_)}.")
+        return data.select(used)
+
+    def _embed(self, X: Any) -> tuple[Array, Array]:
+        data = self._check(X)
+        shares = observed_mask(data) * [self.weights_[name] for name in data.matrices]
+        totals = shares.sum(1, keepdims=True)
+        fused = np.concatenate(
+            [sum(self.weights_[n] * z for n, z in part.items()) for part in self._in_blocks(data)]
+        )
+        fused /= np.where(totals > 0, totals, 1)
+        return fused, totals[:, 0] > 0
+
+    def _variates(self, data: MultimodalData) -> dict[str, Array]:
+        return _joined(list(self._in_blocks(data)))
+
+    def _in_blocks(self, data: MultimodalData) -> Iterator[dict[str, Array]]:
+        for rows in even_parts(np.arange(len(data)), self._batch_rows()):
+            yield self._variates_of(self._batcher(self._reduce(data[rows])).whole())
+
+    @torch.no_grad()
+    def _variates_of(self, batch: Batch) -> dict[str, Array]:
+        variates = {}
+        for name, observed in batch.observed.items():
+            projected = self._parts("projections")[name](self.model_.encode(name, batch))
+            variates[name] = projected.where(observed[:, None], 0).cpu().numpy()
+            if not np.isfinite(variates[name]).all():
+                raise ValueError(
+                    f"View {name!r} has values so far from the training rows' that its encoder "
+                    "overflows. Use the same units as in the fit."
+                )
+        return variates
+
+    def _reduce(self, data: MultimodalData) -> MultimodalData:
+        reduced = data.select(data.matrices)
+        for name in self.reduced_widths_.keys() & data.matrices.keys():
+            reduced.matrices[name] = self._parts("reductions")[name](data.matrices[name])
+        return reduced
+
+    def _batcher(self, rows: MultimodalData) -> Batcher:
+        return Batcher(rows, self.schema_, device=self.device_, dtype=torch.float64)
+
+    def _batches(self, rows: MultimodalData) -> Iterator[Batch]:
+        return self._batcher(rows).in_order(self._batch_rows())
+
+    def _batch_rows(self) -> int:
+        width = sum(self.reduced_widths_.get(n, self.schema_.width(n)) for n in self.weights_)
+        return max(1, min(_BATCH_ROWS, _BATCH_ENTRIES // width))
+
+    def _parts(self, role: str) -> Any:
+        return self.modules_[role]
+
+
+def _positive_weights(given: Mapping[str, float], names: list[str]) -> dict[str, float]:
+    if len(names) < 2:
+        raise ValueError(
+            f"CCA needs at least 2 views, but X has 1: {names}. Pass {{name: matrix}}."
+        )
+    if not isinstance(given, Mapping):
+        raise TypeError(f"weights must map view names to numbers, not {given!r}.")
+    for name in given:
+        check_name("view in weights", name, names)
+    weights = check_weights([given.get(name, 1.0) for name in names], len(names))
+    return {name: weight for name, weight in zip(names, weights, strict=True) if weight}
+
+
+def _joined(parts: list[dict[str, Array]]) -> dict[str, Array]:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -1,0 +1,189 @@
+"""Deep GCCA and deep CCA."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from pyro_mmlda.cca.encoders import (
+    Standardiser,
+    UsersNetwork,
+    ViewEncoder,
+    deep_network,
+    wide_network,
+)
+from pyro_mmlda.cca.model import DCCAModel, GCCAModel, empty_guide
+from pyro_mmlda.cca.objectives import check_ridge
+from pyro_mmlda.cca.rows import paired_rows
+from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.data.epochs import Epochs
+from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
+from pyro_mmlda.data.structure import check_name
+from pyro_mmlda.estimators.cca_estimator import CCAEstimator
+from pyro_mmlda.inference.elbo import Program
+from pyro_mmlda.inference.svi import SVILoop
+from pyro_mmlda.inference.training import Training
+from pyro_mmlda.models.registered import Registered
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    network: Callable[[int, int], nn.Module]
+    spare_outputs: int
+    ridge: float
+    noise: float
+    weight_decay: float
+
+
+_RECIPES = {
+    "similar": _Recipe(deep_network, spare_outputs=6, ridge=1e-2, noise=0.3, weight_decay=0.1),
+    "partner": _Recipe(wide_network, spare_outputs=0, ridge=0.1, noise=0.15, weight_decay=1.0),
+}
+_TRAINING = {"max_epochs": 500, "learning_rate": 0.01, "patience": 24, "tolerance": 0.0}
+_BATCH_ROWS = 200
+_ROWS_PER_OUTPUT = 6
+_EMPHASIS_POWER = 4
+_LEAST_EMPHASIS = 0.01
+
+
+class DGCCA(CCAEstimator):
+    """Deep generalised CCA (Iwase and Nakayama): encoders trained by SVI on Carroll's criterion.
+
+    `goal="similar"` tunes the defaults for finding rows of the same kind, and "partner", with
+    some 32 components, for finding the very row that goes with a query. `noise` is the standard
+    deviation added to standardised inputs in training.
+
+    >>> from pyro_mmlda.datasets import load_digits
+    >>> X = load_digits().X
+    >>> dgcca = DGCCA(10, random_state=0).fit(X)
+    >>> dgcca.index({"bottom": X["bottom"]}).search({"top": X["top"][:3]}, k=5).ids.shape
+    (3, 5)
+    """
+
+    model_class: ClassVar[type[GCCAModel]] = GCCAModel
+    _held_out_share = 0.1
+
+    def __init__(
+        self,
+        n_components: int,
+        *,
+        goal: Literal["similar", "partner"] = "similar",
+        encoders: Mapping[str, nn.Module] | None = None,
+        weights: Mapping[str, float] | None = None,
+        ridge: float | None = None,
+        noise: float | None = None,
+        training: Training = Training(),
+        device: str | torch.device = "auto",
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.goal = goal
+        self.encoders = encoders
+        self.weights = weights
+        self.ridge = ridge
+        self.noise = noise
+        self.training = training
+        self.device = device
+        self.random_state = random_state
+
+    def build(self, X: Any) -> tuple[Program, Program, Batch]:
+        """A Pyro model, its empty guide, and the rows of `X` that pair views as their batch.
+
+        The model is a copy of the fit's or, before one, a new one that standardises as `X` needs.
+        """
+        if hasattr(self, "modules_"):
+            source, rows = self, self._reduce(self._check(X))
+            if list(rows.matrices) != list(self.weights_):
+                raise ValueError(f"X needs {list(self.weights_)}, not {list(rows.matrices)}.")
+            rows = rows[paired_rows(rows, self.n_components)]
+        else:
+            source = self._blank()
+            with source._isolated():
+                rows = source._start(X)
+        model = Registered("model", copy.deepcopy(source.model_))
+        return model, empty_guide, source._batcher(rows).whole()
+
+    def _start(self, X: Any) -> MultimodalData:
+        data = as_multimodal(X)
+        check_name("goal", self.goal, _RECIPES)
+        self.training.check()
+        self.ridge_ = self._option("ridge")
+        check_ridge(self.ridge_)
+        if not 0 <= self._option("noise") < math.inf:
+            raise ValueError(f"noise must be finite and at least 0, not {self.noise!r}.")
+        for name, encoder in (self.encoders or {}).items():
+            check_name("view in encoders", name, data.matrices)
+            if not isinstance(encoder, nn.Module):
+                raise TypeError(f"The encoder of {name!r} must be an nn.Module, not {encoder!r}.")
+        return super()._start(data)
+
+    def _reduced_width(self, name: str, n_rows: int) -> int | None:
+        return None if name in (self.encoders or {}) else super()._reduced_width(name, n_rows)
+
+    def _create_model(self) -> GCCAModel:
+        # Copied in one go, so that encoders which share layers still do.
+        users = copy.deepcopy(dict(self.encoders or {}))
+        encoders = {name: self._encoder(name, users.get(name)) for name in self.weights_}
+        return self.model_class(encoders, self.n_components, self.ridge_, self.weights_)
+
+    def _encoder(self, name: str, module: nn.Module | None) -> ViewEncoder:
+        recipe, noise = _RECIPES[self.goal], self._option("noise")
+        if module is None:
+            n_outputs = self.n_components + recipe.spare_outputs
+            return self._flat_encoder(name, lambda width: recipe.network(width, n_outputs), noise)
+        shape = self.schema_.shapes[name]
+        # A convolution needs the pixels of an image to keep one scale.
+        standardiser = Standardiser(math.prod(shape), pooled=len(shape) > 1)
+        return ViewEncoder(standardiser, UsersNetwork(module.cpu()), shape, noise)
+
+    def _learn(self, training: MultimodalData, held_out: MultimodalData) -> None:
+        options = self.training.with_defaults(
+            weight_decay=_RECIPES[self.goal].weight_decay, **_TRAINING
+        )
+        loop, size = SVILoop(self.model_, empty_guide, options), self._batch_size()
+        # S depends on which rows meet in a batch, so training batches are dealt anew.
+        epochs = Epochs(self._batcher(training), size, redeal=True)
+        loop.converge(epochs, Epochs(self._batcher(held_out), max(size, self._batch_rows())))
+        self.history_ = pd.DataFrame(loop.history)
+        self.modules_.zero_grad()
+
+    def _batch_size(self) -> int:
+        widest = max(len(projection.mean) for _, projection in self._parts("projections").items())
+        size = self.training.batch_size or max(_BATCH_ROWS, _ROWS_PER_OUTPUT * widest)
+        # Batches are evened out, which can leave them little over half this size.
+        if size <= 2 * widest:
+            raise ValueError(
+                f"training.batch_size={size} is too small for {widest} outputs, which would "
+                f"correlate perfectly by chance. Use more than {2 * widest} rows."
+            )
+        return size
+
+    def _emphasis(self, agreement: Tensor) -> Tensor:
+        """Weak components are shrunk, so that their noise does not decide a cosine."""
+        relative = agreement / agreement.max().clamp_min(1e-12)
+        return relative.pow(_EMPHASIS_POWER).clamp_min(_LEAST_EMPHASIS)
+
+    def _option(self, name: str) -> float:
+        chosen = getattr(self, name)
+        return getattr(_RECIPES[self.goal], name) if chosen is None else chosen
+
+
+class DCCA(DGCCA):
+    """Deep CCA: `DGCCA` for exactly two views, trained on the trace norm (eq. 11-17).
+
+    >>> from pyro_mmlda.datasets import load_digits
+    >>> DCCA(4, random_state=0).fit(load_digits().X).correlations_.shape
+    (4,)
+    """
+
+    model_class = DCCAModel
+
+    def _create_model(self) -> GCCAModel:
+        if len(self.weights_) != 2:
+            raise ValueError(f"DCCA takes exactly 2 views, not {len(self.weights_)}. Use DGCCA.")
+        return super()._create_model()
