@@ -1,0 +1,70 @@
+"""NumPy's, SciPy's and Matrix Market's files."""
+
+import math
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import scipy.io
+from numpy.lib import format as npy
+from scipy import sparse
+
+from pyro_mmlda.data.matrices import Matrix
+from pyro_mmlda.data.readers.limits import check_shape, check_values
+
+
+def read_npy(path: Path) -> Matrix:
+    with path.open("rb") as file:
+        check_values(_declared_values(file))
+    array = np.load(path, allow_pickle=False)
+    if not is_matrix(array):
+        raise ValueError(
+            f"It holds {array.dtype} of shape {array.shape}, not (rows, features) real numbers."
+        )
+    return array
+
+
+def read_npz(path: Path) -> dict[str, Matrix]:
+    """The matrices of `numpy.savez`, or the one of `scipy.sparse.save_npz` by the file's name."""
+    with zipfile.ZipFile(path) as archive:
+        check_values(sum(_declared_values(archive.open(name)) for name in archive.namelist()))
+    with np.load(path, allow_pickle=False) as arrays:
+        if not {"format", "shape", "data"} <= set(arrays):
+            return {name: array for name, array in arrays.items() if is_matrix(array)}
+        check_shape(arrays["shape"], n_stored=0)
+    return {path.stem: checked_sparse(sparse.load_npz(path))}
+
+
+def read_market(path: Path) -> Matrix:
+    n_rows, n_columns, n_stored, _, field, _ = scipy.io.mminfo(path)
+    check_shape((n_rows, n_columns), n_stored)
+    if field == "complex":
+        raise ValueError("It holds complex numbers, not real ones.")
+    matrix = scipy.io.mmread(path)
+    return checked_sparse(matrix) if sparse.issparse(matrix) else matrix
+
+
+def is_matrix(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray) or sparse.issparse(value)
+    return is_array and value.ndim >= 2 and value.dtype.kind in "biuf"
+
+
+def checked_sparse(matrix: Any) -> sparse.csr_array:
+    check_shape(matrix.shape, matrix.nnz)
+    if hasattr(matrix, "check_format"):
+        # SciPy trusts a file's indices, and one out of range would crash the process later.
+        matrix.check_format(full_check=True)
+    return sparse.csr_array(matrix)
+
+
+def _declared_values(file: IO[bytes]) -> int:
+    """The size that a .npy header announces, with a long string counted as several values."""
+    is_first_version = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError(
+            "It holds pickled Python objects, which are never loaded. Save arrays of numbers."
+        )
+    return math.prod(shape) * math.ceil(dtype.itemsize / 8)

@@ -1,0 +1,172 @@
+"""Tables of numbers as text. pandas parses them; only the lines in doubt are read again."""
+
+import math
+import re
+import warnings
+from collections.abc import Container, Iterator
+from typing import TextIO
+
+import numpy as np
+import pandas as pd
+
+from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.data.readers.layout import Hints, Layout
+from pyro_mmlda.data.readers.limits import check_shape
+from pyro_mmlda.data.readers.lines import MISSING, Line, is_numeral
+
+_TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum|all|合計|総計|計")
+
+
+def read_delimited(file: TextIO, hints: Hints) -> Array | pd.DataFrame:
+    layout = Layout.of(file, hints)
+    n_lines, blanks = _survey(file)
+    check_shape((n_lines, layout.width))
+    _check_row(layout.first_row, layout)
+    try:
+        values, names = _parse(file, layout, blanks)
+    except ValueError:
+        for line in _lines(file, layout):
+            _check_row(line, layout)
+        raise
+    index = pd.Index(names) if layout.has_row_names else None
+    if blank := _blank_rows(file, layout, values):
+        values = np.delete(values, blank, axis=0)
+        index = None if index is None else index.delete(blank)
+    if layout.header is None and index is None:
+        return values
+    columns = None if layout.header is None else layout.header[layout.has_row_names :]
+    table = pd.DataFrame(values, index, columns, copy=False)
+    _refuse_totals(table, file, layout)
+    return table
+
+
+def _survey(file: TextIO) -> tuple[int, set[str]]:
+    """The number of lines, and which blanks occur, since allowing for each slows pandas."""
+    line_ends, blanks = {b"\n": 0, b"\r": 0}, set[str]()
+    file.seek(0)
+    while block := file.buffer.read(1 << 16):
+        for end in filter(block.__contains__, line_ends):
+            line_ends[end] += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(end)))
+        blanks.update(blank for blank in " \t" if ord(blank) in block)
+    return max(line_ends.values()), blanks
+
+
+def _parse(file: TextIO, layout: Layout, blanks: set[str]) -> tuple[Array, list[str]]:
+    """One row for every line, blank ones too, so that a row's number gives its line."""
+    names = []
+
+    def set_aside(name: str) -> int:
+        """pandas would read the name "NA" as missing, and "007" as 7."""
+        names.append(name.strip())
+        return 0
+
+    file.seek(0)
+    # Whole numbers parse twice as fast when no dtype is asked for, so it is checked afterwards.
+    with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+        frame = pd.read_csv(
+            file,
+            sep=r"\s+" if layout.separator == " " and "\t" in blanks else layout.separator,
+            decimal=layout.decimal,
+            skiprows=layout.first_row.number - 1,
+            names=range(layout.n_fields),
+            converters={0: set_aside} if layout.has_row_names else None,
+            na_values=MISSING,
+            keep_default_na=False,
+            skipinitialspace=" " in blanks,
+            skip_blank_lines=False,
+        )
+    if any(dtype.kind not in "iuf" for dtype in set(frame.dtypes)):
+        raise ValueError("Its cells are not all numbers that a float64 can hold.")
+    values = frame.to_numpy(dtype=float)
+    if not np.isnan(values[:, layout.width :]).all():
+        raise ValueError("Its rows are not all of one length.")
+    if "\n" in "".join(names):
+        raise ValueError("A row's name has a line break in it.")
+    return values[:, layout.has_row_names : layout.width], names
+
+
+def _blank_rows(file: TextIO, layout: Layout, values: Array) -> list[int]:
+    """The rows that are no samples. The other rows with gaps must be wholly missing."""
+    is_whole = np.isfinite(values.sum(axis=1))
+    doubtful = np.flatnonzero(~is_whole).tolist()
+    last_whole = np.flatnonzero(is_whole).max(initial=0)
+    blank = []
+    for row, line in zip(doubtful, _lines(file, layout, set(doubtful)), strict=False):
+        _check_row(line, layout)
+        if line.cells:
+            continue
+        if line.text.strip(" \n") and not layout.has_row_names and row < last_whole:
+            raise ValueError(
+                f"Line {line.number} has only separators, so it could be a gap or a missing "
+                "sample. Delete it, or fill it with NaN."
+            )
+        blank.append(row)
+    return blank
+
+
+def _check_row(line: Line, layout: Layout) -> None:
+    cells = line.cells[layout.has_row_names :]
+    is_full = len(line.cells) == layout.width
+    if MISSING.issuperset(cells) and (is_full or _could_be_empty_row(line, layout)):
+        return
+    if not is_full:
+        raise ValueError(
+            f"Line {line.number} ends at column {len(line.cells)}, but the table has "
+            f"{layout.width} columns. Give every row a value in each."
+        )
+    for column, cell in enumerate(cells, 1 + layout.has_row_names):
+        if not _is_number(cell, layout.decimal):
+            raise ValueError(
+                f"Line {line.number}, column {column} {_fault(cell, column, line, layout)}"
+            )
+
+
+def _could_be_empty_row(line: Line, layout: Layout) -> bool:
+    """A name with nothing after it is a missing sample only if its separators are there."""
+    return not line.cells or line.text.count(layout.separator) >= layout.width - 1
+
+
+def _is_number(cell: str, decimal: str) -> bool:
+    if not cell.isascii() or "_" in cell or (decimal != "." and "." in cell):
+        return False  # Python takes these, and pandas does not.
+    try:
+        return math.isfinite(float(cell.replace(decimal, ".")))
+    except ValueError:
+        return False
+
+
+def _fault(cell: str, column: int, line: Line, layout: Layout) -> str:
+    if cell in MISSING:
+        return "has no value. Fill it in, or make the whole row NaN if the sample is missing."
+    fault = f"has {cell[:40]!r}, which is not a finite number."
+    if is_numeral(cell) and not cell.isalpha():
+        return f"{fault} Use plain digits with no thousands separators; decimal=',' reads 1,5."
+    if line is layout.first_row and layout.header is None:
+        return f"{fault} If this line names the columns, pass header=True."
+    if column == 1:
+        return f"{fault} If this column names the rows, pass row_names=True."
+    return f"{fault} Only the header and the first column may hold text."
+
+
+def _refuse_totals(table: pd.DataFrame, file: TextIO, layout: Layout) -> None:
+    """A spreadsheet's margins would pass for one more sample and one more feature."""
+    name, heading = str(table.index[-1]), str(table.columns[-1])
+    if _TOTAL.fullmatch(name):
+        number = max(line.number for line in _lines(file, layout) if name in line.text)
+        raise ValueError(f"Line {number}, {name!r}, looks like totals. Delete or rename it.")
+    if _TOTAL.fullmatch(heading):
+        others, last = table.iloc[:, :-1].sum(axis=1), table.iloc[:, -1].fillna(0)
+        if np.allclose(others, last, rtol=1e-3):
+            raise ValueError(
+                f"From line {layout.first_row.number}, column {heading!r} is the sum of the "
+                "others. Delete or rename it."
+            )
+
+
+def _lines(file: TextIO, layout: Layout, rows: Container[int] | None = None) -> Iterator[Line]:
+    """The lines of the given rows, or of all."""
+    first = layout.first_row.number
+    file.seek(0)
+    for number, text in enumerate(file, 1):
+        if number >= first and (rows is None or number - first in rows):
+            yield Line(number, text, layout.separator)

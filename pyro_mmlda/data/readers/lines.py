@@ -1,0 +1,75 @@
+"""One line of delimited text, and what its cells look like."""
+
+import csv
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+SEPARATORS = ("\t", ";", ",", " ")
+"""In order of trust: a comma may be a decimal mark, and a space may be part of a name."""
+MISSING = frozenset({"", "NaN", "nan", "-nan", "NAN", "NA", "N/A", "n/a", "#N/A", "NULL", "null"})
+
+_JUDGED_CELLS = 64
+# Looser than any parser, so that a row of oddly written numbers is refused as a bad row of data
+# and never taken for a header.
+_NUMERAL = re.compile(r"(?i)[-+\N{MINUS SIGN}]?(?:[.,]?\d[\d.,'\s]*(?:e[-+]?\d+)?%?|inf(?:inity)?)")
+
+
+def is_numeral(cell: str) -> bool:
+    return bool(_NUMERAL.fullmatch(cell))
+
+
+def is_word(cell: str) -> bool:
+    return cell not in MISSING and not is_numeral(cell)
+
+
+def counts_up(cells: Sequence[str]) -> bool:
+    """Whether the cells are 0, 1, 2, ... or 1, 2, 3, ..., as automatic labels are."""
+    return any(all(cell == str(n) for n, cell in enumerate(cells, first)) for first in (0, 1))
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    text: str
+    separator: str
+
+    @property
+    def is_comment(self) -> bool:
+        return self.text.startswith(("# ", "% "))
+
+    @cached_property
+    def cells(self) -> list[str]:
+        """Up to the last one with anything in it, since trailing separators mean nothing."""
+        text = self.text[2:] if self.is_comment else self.text
+        if self.separator == " ":
+            text = text.replace("\t", " ").strip()
+        elif self.separator not in text and '"' not in text:
+            return [text.strip()] if text.strip() else []  # It may pass csv's limit on a cell.
+        row = next(csv.reader([text], delimiter=self.separator, skipinitialspace=True))
+        cells = list(map(str.strip, row))
+        while cells and not cells[-1]:
+            cells.pop()
+        return cells
+
+    @property
+    def is_lone_name(self) -> bool:
+        """Whether it is one cell, and then empty ones."""
+        return len(self.cells) == 1 and self.separator != " " and self.separator in self.text
+
+    @cached_property
+    def has_numbers(self) -> bool:
+        """Whether it is mostly numbers, apart from a name at its start."""
+        spread = self.cells[:: 1 + len(self.cells) // _JUDGED_CELLS]
+        n_numerals, n_words = sum(map(is_numeral, spread)), sum(map(is_word, spread[1:]))
+        return not self.is_comment and n_numerals >= max(n_words, 1)
+
+    @property
+    def is_prose(self) -> bool:
+        """Whether it could be a title or a header. A row of one filler, such as "-", could not."""
+        if self.is_comment or len(self.cells) == 1:
+            return self.is_comment or is_word(self.cells[0])
+        rest = self.cells[1:]
+        is_filler = len(set(rest)) == 1 and not any(map(str.isalnum, rest[0]))
+        return not self.has_numbers and not is_filler and any(map(is_word, rest))

@@ -1,0 +1,122 @@
+"""NumPy, SciPy, Matrix Market and MATLAB files."""
+
+import gzip
+import zipfile
+
+import numpy as np
+import pytest
+import scipy.io
+from scipy import sparse
+
+from pyro_mmlda import read_matrix, read_modalities
+from pyro_mmlda.data.matrices import dense
+from pyro_mmlda.data.readers import limits
+
+IMAGE, WORDS = (np.random.default_rng(0).poisson(1.0, (6, width)) for width in (4, 9))
+WRITERS = {
+    "a.npy": lambda path: np.save(path, IMAGE),
+    "dense.npz": lambda path: np.savez_compressed(path, IMAGE),
+    "csc.npz": lambda path: sparse.save_npz(path, sparse.csc_array(IMAGE)),
+    "coo.npz": lambda path: sparse.save_npz(path, sparse.coo_matrix(IMAGE)),
+    "dense.mtx": lambda path: scipy.io.mmwrite(path, IMAGE),
+    "sparse.mtx": lambda path: scipy.io.mmwrite(path, sparse.coo_array(IMAGE)),
+    "a.mat": lambda path: scipy.io.savemat(path, {"counts": IMAGE, "note": "June"}),
+}
+MARKET = "%%MatrixMarket matrix coordinate real general\n"
+
+
+def cell(*views):
+    array = np.empty((1, len(views)), dtype=object)
+    for position, view in enumerate(views):
+        array[0, position] = view
+    return array
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_each_format_reads_whole_and_is_refused_when_cut_short(tmp_path, name):
+    WRITERS[name](path := tmp_path / name)
+    np.testing.assert_array_equal(dense(read_matrix(path)), IMAGE)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.raises(ValueError, match=name):
+        read_matrix(path)
+
+
+def test_compressed_matrix_market_stays_sparse(tmp_path):
+    (path := tmp_path / "a.mtx.gz").write_bytes(gzip.compress(f"{MARKET}2 2 1\n2 1 7\n".encode()))
+    assert read_matrix(path).toarray().tolist() == [[0, 0], [7, 0]]
+
+
+def test_a_missing_file_keeps_its_exception(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        read_matrix(tmp_path / "absent.csv")
+
+
+def test_an_archive_gives_its_matrices_by_name(tmp_path):
+    np.savez(path := tmp_path / "all.npz", image=IMAGE, words=WORDS, labels=np.arange(6))
+    np.testing.assert_equal(read_modalities(path), {"image": IMAGE, "words": WORDS})
+    with pytest.raises(ValueError, match="read_modalities"):
+        read_matrix(path)
+
+
+@pytest.mark.parametrize(("name", "save"), [("a.npy", np.save), ("a.npz", np.savez)])
+def test_pickles_are_refused(tmp_path, name, save):
+    save(tmp_path / name, cell(IMAGE, WORDS))
+    with pytest.raises(ValueError, match="pickled"):
+        read_matrix(tmp_path / name)
+
+
+def test_a_declared_size_past_the_limit_is_refused(tmp_path):
+    with (tmp_path / "a.npy").open("wb") as file:
+        header = {"descr": "<f8", "fortran_order": False, "shape": (10**6, 10**6)}
+        np.lib.format.write_array_header_1_0(file, header)
+    with zipfile.ZipFile(tmp_path / "dense.npz", "w") as archive:
+        archive.write(tmp_path / "a.npy", "a.npy")
+    sparse.save_npz(tmp_path / "tall.npz", sparse.coo_array((10**11, 2)))
+    scipy.io.savemat(tmp_path / "tall.mat", {"X": cell(sparse.csc_array((10**9, 2)))})
+    (tmp_path / "tall.mtx").write_text(f"{MARKET}{10**11} 2 0\n")
+    (tmp_path / "full.mtx").write_text(f"{MARKET}{10**6} {10**6} {10**11}\n")
+    for path in tmp_path.iterdir():
+        with pytest.raises(ValueError, match=f"{path.name}: .*beyond the limit"):
+            read_matrix(path)
+
+
+def test_a_compressed_cell_array_is_measured_before_it_is_inflated(tmp_path, monkeypatch):
+    scipy.io.savemat(
+        path := tmp_path / "a.mat", {"X": cell(np.zeros((90, 90)))}, do_compression=True
+    )
+    monkeypatch.setattr(limits, "MAX_VALUES", 8000)
+    with pytest.raises(ValueError, match="beyond the limit"):
+        read_modalities(path)
+
+
+def test_a_sparse_index_out_of_range_is_refused(tmp_path):
+    parts = {"format": "csr", "shape": (1, 2), "data": [1], "indices": [7], "indptr": [0, 1]}
+    np.savez(tmp_path / "a.npz", **parts)
+    with pytest.raises(ValueError, match=r"a\.npz: .*indices"):
+        read_matrix(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize("turn", [np.asarray, np.transpose])
+def test_matlab_views_stored_either_way_round(tmp_path, turn):
+    views = cell(turn(IMAGE), sparse.csc_array(turn(WORDS)))
+    others = {"truth": cell(np.arange(6), np.arange(6)), "names": cell("image", "words")}
+    scipy.io.savemat(tmp_path / "a.mat", {"X": views} | others)
+    found = read_modalities(tmp_path / "a.mat")
+    assert sparse.issparse(found["X2"])
+    np.testing.assert_equal({n: dense(x) for n, x in found.items()}, {"X1": IMAGE, "X2": WORDS})
+
+
+def test_matlab_views_of_one_shape_need_labels_or_the_option(tmp_path):
+    views = {"X": cell(IMAGE.T, IMAGE.T)}
+    scipy.io.savemat(path := tmp_path / "a.mat", views)
+    with pytest.raises(ValueError, match="samples='columns'"):
+        read_modalities(path)
+    np.testing.assert_array_equal(read_modalities(path, samples="columns")["X2"], IMAGE)
+    scipy.io.savemat(path, views | {"y": np.arange(6)})
+    np.testing.assert_array_equal(read_modalities(path)["X2"], IMAGE)
+
+
+def test_matlab_views_with_no_shared_length_are_refused(tmp_path):
+    scipy.io.savemat(tmp_path / "a.mat", {"X": cell(IMAGE, WORDS[:5])})
+    with pytest.raises(ValueError, match="share no number of samples"):
+        read_modalities(tmp_path / "a.mat")
