@@ -1,0 +1,15 @@
+"""Pictures of a fit. Each function draws on `ax`, or on a new figure, and returns the axes."""
+
+from pyro_mmlda.analysis.plots.categories import plot_confusion, plot_links, plot_top_features
+from pyro_mmlda.analysis.plots.history import plot_growth, plot_training
+from pyro_mmlda.analysis.plots.spaces import plot_topic_space, plot_variates
+
+__all__ = [
+    "plot_confusion",
+    "plot_growth",
+    "plot_links",
+    "plot_top_features",
+    "plot_topic_space",
+    "plot_training",
+    "plot_variates",
+]

@@ -1,0 +1,82 @@
+"""What the categories are: their features, their topics, and the classes that they match."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import linear_sum_assignment
+
+from pyro_mmlda.analysis.fit import Fit
+from pyro_mmlda.analysis.metrics import matched_accuracy, paired
+from pyro_mmlda.analysis.plots.canvas import axes_or_new, literal, short
+from pyro_mmlda.analysis.summary import top_features
+from pyro_mmlda.data.structure import check_name
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MAX_TICKS = 30
+
+
+def plot_top_features(
+    fit: Fit, modality: str, concept: str | None = None, *, n_top: int = 5, ax: Axes | None = None
+) -> Axes:
+    """A row for each category, naming its top features and shaded by their probability."""
+    top = top_features(fit, modality, concept, n_top)
+    scores = np.stack(top)
+    ax = axes_or_new(ax, (1.8 + 1.1 * scores.shape[1], 1.0 + 0.22 * max(len(top), 6)))
+    is_real = fit.schema_.kinds[modality] == "real"
+    meaning = "standard deviations above the mean" if is_real else "probability"
+    _heatmap(ax, pd.DataFrame(scores, columns=range(1, scores.shape[1] + 1)), meaning)
+    style: dict[str, Any] = literal() | {"ha": "center", "va": "center", "fontsize": "small"}
+    for category, features in enumerate(top):
+        for rank, (name, score) in enumerate(features.items()):
+            colour = "white" if score > 0.6 * scores.max() else "black"
+            ax.text(rank, category, short(name), color=colour, **style)
+    ax.set(xlabel="rank", ylabel="category")
+    ax.set_title(short(modality), **literal())
+    return ax
+
+
+def plot_links(fit: Fit, concept: str, *, ax: Axes | None = None) -> Axes:
+    """Each topic's probabilities of a concept's categories, ordered to lie near the diagonal."""
+    if fit.structure_.n_topics is None:
+        raise ValueError("This fit has no upper layer, and so no links.")
+    check_name("concept", concept, fit.structure_.members)
+    links = pd.DataFrame(fit.links_[concept])
+    ax = axes_or_new(ax)
+    _heatmap(ax, links[links.idxmax().sort_values(kind="stable").index], "probability")
+    ax.set_xlabel(f"category of {short(concept)}", **literal())
+    ax.set_ylabel("topic")
+    return ax
+
+
+def plot_confusion(labels: Any, categories: Any, *, ax: Axes | None = None) -> Axes:
+    """Rows counted by label and category, with the best one-to-one match on the diagonal."""
+    table = pd.crosstab(*paired(labels, categories))
+    rows, columns = linear_sum_assignment(table.to_numpy(), maximize=True)
+    table = table.iloc[_first(rows, table.shape[0]), _first(columns, table.shape[1])]
+    ax = axes_or_new(ax, (6.4, 4.8))
+    _heatmap(ax, table, "rows")
+    accuracy = matched_accuracy(labels, categories)
+    ax.set(xlabel="category", ylabel="label", title=f"matched accuracy {accuracy:.2f}")
+    return ax
+
+
+def _first(chosen: Sequence[int], size: int) -> list[int]:
+    """All positions, with the chosen ones first."""
+    return [*chosen, *np.setdiff1d(range(size), chosen)]
+
+
+def _heatmap(ax: Axes, table: pd.DataFrame, meaning: str) -> None:
+    values = table.to_numpy()
+    image = ax.imshow(values, cmap="Blues", vmin=0, aspect="auto", interpolation="none")
+    ax.figure.colorbar(image, ax=ax, label=meaning)
+    for axis, names in ((ax.xaxis, table.columns), (ax.yaxis, table.index)):
+        ticks = range(0, len(names), math.ceil(len(names) / _MAX_TICKS))
+        size = "x-small" if len(ticks) > 15 else "small"
+        axis.set_ticks(ticks, [short(names[tick]) for tick in ticks], fontsize=size, **literal())
