@@ -1,23 +1,58 @@
 """Learning from multimodal data with Pyro."""
 
-from pyro_mmlda.analysis.metrics import matched_accuracy
+from pyro_mmlda.analysis import plots
+from pyro_mmlda.analysis.metrics import matched_accuracy, nmi, topic_coherence, topic_diversity
+from pyro_mmlda.analysis.report import write_report
+from pyro_mmlda.analysis.retrieval_metrics import (
+    component_correlations,
+    mean_average_precision,
+    recall_at_k,
+)
+from pyro_mmlda.data.bag_of_features import BagOfFeatures
 from pyro_mmlda.data.multimodal import MultimodalData
+from pyro_mmlda.data.readers import read_matrix, read_modalities
 from pyro_mmlda.data.structure import Concept
 from pyro_mmlda.data.weights import TokensPerRow
 from pyro_mmlda.estimators.deep import DeepMMLDA
+from pyro_mmlda.estimators.dgcca import DCCA, DGCCA
+from pyro_mmlda.estimators.gcca import GCCA
+from pyro_mmlda.estimators.gibbs import GibbsMMLDA
 from pyro_mmlda.estimators.loading import load
+from pyro_mmlda.estimators.rsb import RSBMMLDA
+from pyro_mmlda.inference.gibbs import GibbsKernel
+from pyro_mmlda.inference.growth import Growth
+from pyro_mmlda.inference.sampling import Sampling
 from pyro_mmlda.inference.training import Training
 from pyro_mmlda.models.likelihoods import Likelihood
 from pyro_mmlda.models.priors import Priors
 
 __all__ = [
+    "DCCA",
+    "DGCCA",
+    "GCCA",
+    "RSBMMLDA",
+    "BagOfFeatures",
     "Concept",
     "DeepMMLDA",
+    "GibbsKernel",
+    "GibbsMMLDA",
+    "Growth",
     "Likelihood",
     "MultimodalData",
     "Priors",
+    "Sampling",
     "TokensPerRow",
     "Training",
+    "component_correlations",
     "load",
     "matched_accuracy",
+    "mean_average_precision",
+    "nmi",
+    "plots",
+    "read_matrix",
+    "read_modalities",
+    "recall_at_k",
+    "topic_coherence",
+    "topic_diversity",
+    "write_report",
 ]

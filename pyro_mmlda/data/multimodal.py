@@ -1,12 +1,14 @@
 """The checked form of a user's data."""
 
 import copy
+import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from pyro_mmlda.data.matrices import (
     Array,
@@ -89,6 +91,16 @@ class MultimodalData:
         part.observed = {name: self.observed[name] for name in names}
         part.columns = {name: self.columns[name] for name in names if name in self.columns}
         return part
+
+    def digest(self) -> str:
+        """A fingerprint of the values, whether they are stored densely or sparsely."""
+        fingerprint = hashlib.sha256()
+        for name, matrix in sorted(self.matrices.items()):
+            entries = sparse.coo_array(matrix.reshape(len(self), -1).astype(float))
+            entries.sum_duplicates()
+            entries.eliminate_zeros()
+            fingerprint.update(name.encode() + np.stack([*entries.coords, entries.data]).tobytes())
+        return fingerprint.hexdigest()
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name}: {x.shape[1:]}" for name, x in self.matrices.items())

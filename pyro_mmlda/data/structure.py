@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 from sklearn.base import BaseEstimator
 
@@ -14,11 +14,13 @@ FLAT_CONCEPT = "concept"
 class Concept(BaseEstimator):
     """A group of modalities that share one set of categories.
 
+    `RSBMMLDA` also takes "auto" for their number.
+
     >>> Concept(25, ["image", "object_word"]).n_categories
     25
     """
 
-    def __init__(self, n_categories: int, modalities: Sequence[str]) -> None:
+    def __init__(self, n_categories: int | Literal["auto"], modalities: Sequence[str]) -> None:
         self.n_categories = n_categories
         self.modalities = modalities
 
@@ -59,6 +61,8 @@ class Structure:
             raise ValueError(
                 f"Modality {unused[0]!r} belongs to no concept. Add it to one, or drop it from X."
             )
+        if any(concept.n_categories == "auto" for concept in concepts.values()):
+            raise ValueError("Only RSBMMLDA infers a number of categories. Use it, or give one.")
         n_categories = {
             name: positive_integer(f"n_categories of concept {name!r}", concept.n_categories)
             for name, concept in concepts.items()

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import pandas as pd
 import torch
-from pyro import poutine
 from torch import Tensor, nn
 
 from pyro_mmlda.data.batch import Batch, Batcher
@@ -20,12 +19,12 @@ from pyro_mmlda.guides.encoders import CountEncoder, RealEncoder, UserEncoder
 from pyro_mmlda.inference import importance, stages
 from pyro_mmlda.inference.elbo import Program
 from pyro_mmlda.inference.posterior import proportions_from
-from pyro_mmlda.inference.start import Start
+from pyro_mmlda.inference.start import Start, cluster_topics
 from pyro_mmlda.inference.svi import SVILoop
 from pyro_mmlda.inference.training import Training
 from pyro_mmlda.models.base import Proportions
 from pyro_mmlda.models.categories import Categories
-from pyro_mmlda.models.deep import DeepModel, Topics
+from pyro_mmlda.models.deep import DeepModel
 from pyro_mmlda.models.likelihoods import (
     Likelihood,
     LikelihoodsOption,
@@ -34,6 +33,7 @@ from pyro_mmlda.models.likelihoods import (
 )
 from pyro_mmlda.models.priors import Priors
 from pyro_mmlda.models.registered import Registered
+from pyro_mmlda.models.topics import SoftmaxTopics
 
 _N_DRAWS = 32
 
@@ -51,6 +51,7 @@ class DeepMMLDA(TopicEstimator):
     (446, 31)
     """
 
+    _default_priors = Priors(alpha=0.5, alpha_c=0.4, beta=0.1, anchor=0.25)
     model_class: ClassVar[type[DeepModel]] = DeepModel
     guide_class: ClassVar[type[DeepGuide]] = DeepGuide
 
@@ -83,20 +84,27 @@ class DeepMMLDA(TopicEstimator):
 
     def _fit(self, X: Any, validation: Any) -> None:
         batcher = self._prepare_options(X)
-        held_out = None if validation is None else self._batcher(self.schema_.check(validation))
-        if held_out is not None and not len(held_out):
-            raise ValueError("validation has no rows.")
+        held_out = None
+        if validation is not None:
+            held_out = self._batcher(self.schema_.check(validation))
+            if not len(held_out):
+                raise ValueError("validation has no rows.")
         start = self._start_concepts(batcher)
         loop = SVILoop(self.model_, self.guide_, self.training)
-        epochs = self._epochs(batcher)
-        if self.structure_.n_topics:
-            loop.run_steps(epochs, self.training.pretraining_steps, "pretraining")
-            self._start_topics(stages.current_members(self.model_, self.guide_, start))
-        del start
-        loop.converge(epochs, None if held_out is None else self._epochs(held_out))
+        self._train(
+            loop, start, self._epochs(batcher), None if held_out is None else self._epochs(held_out)
+        )
         self.history_ = pd.DataFrame(loop.history)
         self.modules_.zero_grad()
         self._count_categories(batcher.data)
+
+    def _train(
+        self, loop: SVILoop, start: Start, epochs: Epochs, validation: Epochs | None
+    ) -> None:
+        if self.structure_.n_topics:
+            loop.run_steps(epochs, self.training.pretraining_steps, "pretraining")
+            self._start_topics(stages.current_members(self.guide_, start))
+        loop.converge(epochs, validation)
 
     def _start(self, X: Any) -> None:
         start = self._start_concepts(self._prepare_options(X))
@@ -114,16 +122,21 @@ class DeepMMLDA(TopicEstimator):
         return self._prepare(data, {name: chosen.kind for name, chosen in likelihoods.items()})
 
     def _start_concepts(self, batcher: Batcher) -> Start:
-        start = Start.find(batcher, self.structure_)
-        self._create({name: start.categories(name, self.priors) for name in self.structure_.widths})
+        start = self._find_start(batcher)
+        self._create(
+            {name: start.categories(name, self.priors_) for name in self.structure_.widths}
+        )
         self.modules_.to(self.device_).eval()
         for name in self.encoders or {}:
             stages.teach_encoder(name, self.guide_.encoders[name], start)
         return start
 
+    def _find_start(self, batcher: Batcher) -> Start:
+        return Start.find(batcher, self.structure_)
+
     def _start_topics(self, members: dict[str, Tensor]) -> None:
         self._add_topics()
-        stages.start_topics(self.model_, self.guide_, members)
+        stages.start_topics(self.guide_, cluster_topics(members, self.n_topics_), members)
         self.modules_.to(self.device_).eval()
 
     def _assemble(self) -> None:
@@ -142,7 +155,7 @@ class DeepMMLDA(TopicEstimator):
         likelihoods = resolve_likelihoods(self.likelihoods, categories)
         for name, likelihood in likelihoods.items():
             likelihood.setup(categories[name])
-        model = self.model_class(self.structure_, self.priors, likelihoods)
+        model = self.model_class(self.structure_, self.priors_, likelihoods)
         encoders = {name: self._encoder(name, found) for name, found in categories.items()}
         guide = self.guide_class(model, encoders, self.training.hiding)
         self.modules_ = nn.ModuleDict({"model": model, "guide": guide})
@@ -154,7 +167,7 @@ class DeepMMLDA(TopicEstimator):
         return RealEncoder(start) if self.schema_.kinds[modality] == "real" else CountEncoder(start)
 
     def _add_topics(self) -> None:
-        self.model_.topics = Topics(self.n_topics_, self.structure_, self.priors)
+        self.model_.topics = SoftmaxTopics(self.n_topics_, self.structure_, self.priors_)
         self.guide_.add_topics(self.n_topics_)
 
     def _epochs(self, batcher: Batcher) -> Epochs:
@@ -186,11 +199,7 @@ class DeepMMLDA(TopicEstimator):
         return self.model_.likelihoods[modality]
 
     def _categories_given(self, concept: str, theta: Tensor) -> Tensor:
-        return self.model_.concept_prior(concept, theta).mean.softmax(-1)
-
-    def _simulate(self, batch: Batch) -> Mapping[str, Tensor]:
-        nodes = poutine.trace(self.model_).get_trace(batch).nodes
-        return {name: site["value"] for name, site in nodes.items() if site["type"] == "sample"}
+        return self.model_.concept_priors(theta)[concept].mean.softmax(-1)
 
     def _stock_programs(self, modules: Any) -> tuple[Program, Program]:
         return Registered("model", modules["model"]), Registered("guide", modules["guide"])

@@ -9,8 +9,22 @@ import torch
 from pyro_mmlda.estimators import storage
 from pyro_mmlda.estimators.base import Estimator
 from pyro_mmlda.estimators.deep import DeepMMLDA
+from pyro_mmlda.estimators.dgcca import DCCA, DGCCA
+from pyro_mmlda.estimators.gcca import GCCA
+from pyro_mmlda.estimators.gibbs import GibbsMMLDA
+from pyro_mmlda.estimators.rsb import RSBMMLDA
 
-_ESTIMATORS: dict[str, type[Estimator]] = {cls.__name__: cls for cls in (DeepMMLDA,)}
+_ESTIMATORS: dict[str, type[Estimator]] = {
+    cls.__name__: cls
+    for cls in (
+        GCCA,
+        DCCA,
+        DGCCA,
+        DeepMMLDA,
+        GibbsMMLDA,
+        RSBMMLDA,
+    )
+}
 
 
 def load(

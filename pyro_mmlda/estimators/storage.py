@@ -17,15 +17,28 @@ from torch import Tensor
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import Concept, Structure
 from pyro_mmlda.data.weights import TokensPerRow, Weights
+from pyro_mmlda.inference.growth import Growth
+from pyro_mmlda.inference.sampling import Sampling
 from pyro_mmlda.inference.training import Training
-from pyro_mmlda.models.priors import Priors
+from pyro_mmlda.models.priors import Concentrations, Priors
 
 FORMAT_VERSION = 1
 _HEADER_KEY = "pyro_mmlda"
 
 _RECORDS = {
     record.__name__: record
-    for record in (Concept, Priors, Schema, Structure, TokensPerRow, Training, Weights)
+    for record in (
+        Concentrations,
+        Concept,
+        Growth,
+        Priors,
+        Sampling,
+        Schema,
+        Structure,
+        TokensPerRow,
+        Training,
+        Weights,
+    )
 }
 """The only classes that loading creates."""
 

@@ -6,16 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
+from pyro import poutine
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from pyro_mmlda.analysis.summary import summarize
 from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.completion import split_tokens
 from pyro_mmlda.data.matrices import Array, row_totals
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.schema import Kind, Schema
-from pyro_mmlda.data.structure import Concept, Structure, check_name, positive_integer
+from pyro_mmlda.data.structure import Structure, check_name, positive_integer
 from pyro_mmlda.data.weights import Weights, WeightsOption
 from pyro_mmlda.distributions.multinomial import FactorisedMultinomial
 from pyro_mmlda.estimators.base import Estimator
@@ -24,7 +27,7 @@ from pyro_mmlda.inference.isolation import resolve_seed, seeded
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.base import Proportions
 from pyro_mmlda.models.likelihoods import Likelihood
-from pyro_mmlda.models.priors import Priors
+from pyro_mmlda.models.priors import Concentrations, Priors
 
 _BATCH_ROWS = 4096
 _DENSE_BATCH_ENTRIES = 1 << 24
@@ -51,11 +54,20 @@ class Components(dict[str | tuple[str, str], Array]):
 class TopicEstimator(Estimator):
     """Subclasses say how to fit, and how to infer one batch's proportions."""
 
-    _facts = (*Estimator._facts, "structure_", "weighting_", "row_lengths_", "category_sizes_")
-    concepts: Mapping[str, Concept] | int
+    _facts = (
+        *Estimator._facts,
+        "structure_",
+        "priors_",
+        "weighting_",
+        "row_lengths_",
+        "category_sizes_",
+    )
+    _default_priors: Priors
+    concepts: Any
     weights: WeightsOption
     priors: Priors
     structure_: Structure
+    priors_: Concentrations
     weighting_: Weights
     row_lengths_: dict[str, float]
     category_sizes_: dict[str, Array]
@@ -156,11 +168,16 @@ class TopicEstimator(Estimator):
         )
         seed = self.seed_ if random_state is None else resolve_seed(random_state)
         with self._isolated(), seeded(seed, self.device_), torch.no_grad():
-            drawn = self._simulate(batch)
+            drawn = poutine.trace(self._point_model()).get_trace(batch).nodes
         return {
-            name: drawn[sites.observation(name)].cpu().numpy().reshape(n_rows, *shape)
+            name: drawn[sites.observation(name)]["value"].cpu().numpy().reshape(n_rows, *shape)
             for name, shape in self.schema_.shapes.items()
         }
+
+    def summary(self, n_top: int = 5) -> pd.DataFrame:
+        """One row for each category and modality: the category's size and its top features."""
+        check_is_fitted(self)
+        return summarize(self, n_top)
 
     def build(self, X: Any) -> tuple[Program, Program, Batch]:
         """A Pyro model, its guide, and `X` as the dense batch that both are called with.
@@ -237,9 +254,9 @@ class TopicEstimator(Estimator):
     def _categories_given(self, concept: str, theta: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _simulate(self, batch: Batch) -> Mapping[str, Tensor]:
-        """One run of the fitted model, by site."""
-        raise NotImplementedError
+    def _point_model(self) -> Program:
+        """The model with all that rows share held at its fitted value."""
+        return self.model_
 
     def _stock_programs(self, modules: Any) -> tuple[Program, Program]:
         raise NotImplementedError
@@ -247,8 +264,8 @@ class TopicEstimator(Estimator):
     def _prepare(self, data: MultimodalData, kinds: Mapping[str, Kind]) -> Batcher:
         """Check the options against the training data, and settle the facts that follow."""
         widths = {name: int(np.prod(matrix.shape[1:])) for name, matrix in data.matrices.items()}
-        self.structure_ = Structure.resolve(self.concepts, getattr(self, "n_topics", None), widths)
-        self.priors.check(self.structure_)
+        self.structure_ = self._structure(widths)
+        self.priors_ = Concentrations.resolve(self.priors, self._default_priors, self.structure_)
         self.schema_ = Schema.of(data, {name: kinds[name] for name in self.structure_.widths})
         data = self.schema_.check_training(data)
         self.weighting_ = Weights.resolve(self.weights, data, self.schema_)
@@ -257,6 +274,9 @@ class TopicEstimator(Estimator):
             for name, matrix in data.matrices.items()
         }
         return self._batcher(data)
+
+    def _structure(self, widths: Mapping[str, int]) -> Structure:
+        return Structure.resolve(self.concepts, getattr(self, "n_topics", None), widths)
 
     def _count_categories(self, data: MultimodalData) -> None:
         sizes = self.structure_.n_categories

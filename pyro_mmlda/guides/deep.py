@@ -52,8 +52,7 @@ class DeepGuide(nn.Module):
             if self.model.topics is not None:
                 z = pyro.sample(sites.latent(), evidence[None].posterior(self.model.topic_prior()))
                 theta = self.model.topics.proportions(z)
-            for concept in self.structure.members:
-                prior = self.model.concept_prior(concept, theta)
+            for concept, prior in self.model.concept_priors(theta).items():
                 pyro.sample(sites.latent(concept), evidence[concept].posterior(prior))
 
     def evidence(self, batch: Batch) -> dict[str | None, Evidence]:
@@ -82,10 +81,9 @@ class DeepGuide(nn.Module):
             )
         return evidence
 
-    def add_topics(self, n_latents: int) -> EvidenceNetwork:
+    def add_topics(self, n_latents: int) -> None:
         sizes = self.structure.n_categories
         self.topics = EvidenceNetwork(sum(sizes.values()) + len(sizes), n_latents)
-        return self.topics
 
     def _concept_network(self, concept: str) -> EvidenceNetwork:
         size, n_members = self.structure.n_categories[concept], len(self.structure.members[concept])

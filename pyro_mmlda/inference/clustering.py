@@ -5,7 +5,6 @@ The likelihood has many optima and SVI stays near the first it meets, so this de
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
@@ -13,6 +12,7 @@ from torch.nn.functional import normalize, one_hot
 from pyro_mmlda.data.batch import Batch, Values
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.sparse_rows import SparseRows
+from pyro_mmlda.inference.isolation import numpy_generator
 from pyro_mmlda.kernels.kmeans import find_centres
 from pyro_mmlda.kernels.sparse import matmul, row_sums, transposed_matmul
 from pyro_mmlda.models.categories import SMOOTHING
@@ -39,16 +39,16 @@ class Counts:
         lengths = row_sums(x, values**2).sqrt().clamp_min(1e-30)
         return x.with_values(values / lengths[x.entry_rows()])
 
-    def scores(self, members: Tensor) -> Tensor:
+    def scores(self, members: Tensor, smoothing: float) -> Tensor:
         """Each row's log-likelihood under each cluster, with the row left out of its own."""
         x, own = self.x, members.argmax(1)
-        counts = transposed_matmul(x, members) + SMOOTHING
+        counts = transposed_matmul(x, members) + smoothing
         totals = counts.sum(0)
         scores = matmul(x, (counts / totals).log())
         own_counts = counts.take(x.columns.long() * len(totals) + own[x.entry_rows()])
-        others = (own_counts - x.values).clamp_min(SMOOTHING)
+        others = (own_counts - x.values).clamp_min(smoothing)
         lengths = row_sums(x, x.values)
-        other_totals = (totals[own] - lengths).clamp_min(SMOOTHING * x.shape[1])
+        other_totals = (totals[own] - lengths).clamp_min(smoothing * x.shape[1])
         left_out = row_sums(x, x.values * others.log()) - lengths * other_totals.log()
         return scores.scatter(1, own[:, None], left_out[:, None])
 
@@ -64,7 +64,7 @@ class Reals:
     def features(self) -> Values:
         return self.x / self.x.shape[1] ** 0.5
 
-    def scores(self, members: Tensor) -> Tensor:
+    def scores(self, members: Tensor, smoothing: float) -> Tensor:
         members = members * self.observed[:, None]
         sizes = members.sum(0) + 1  # One imaginary row at the overall mean.
         means = members.T @ self.x / sizes[:, None]
@@ -130,7 +130,7 @@ def refine(views: list[View], members: Tensor) -> Tensor:
     """Hard EM in which a row does not count towards its own cluster, where it would stay stuck."""
     present = members.sum(1, keepdim=True)
     for _ in range(_EM_STEPS):
-        scores = torch.stack([view.scores(members) for view in views]).sum(0)
+        scores = left_out_scores(views, members)
         moved = one_hot(scores.argmax(1), members.shape[1]) * present
         # The rows of a cluster that would vanish stay where they are.
         while (stays := members @ (moved.sum(0) == 0).float() > 0).any():
@@ -140,6 +140,11 @@ def refine(views: list[View], members: Tensor) -> Tensor:
         if n_moves <= len(members) / 500:
             break
     return members
+
+
+def left_out_scores(views: list[View], members: Tensor, smoothing: float = SMOOTHING) -> Tensor:
+    """(rows, clusters): each row's log-likelihood under clusters made of the other rows."""
+    return torch.stack([view.scores(members, smoothing) for view in views]).sum(0)
 
 
 def _orthonormal(basis: Tensor) -> Tensor:
@@ -153,6 +158,5 @@ def _orthonormal(basis: Tensor) -> Tensor:
 def _kmeans(points: Tensor, present: Tensor, n_clusters: int) -> Tensor:
     candidates = points[present]
     chosen = candidates[torch.randperm(len(candidates))[: max(_KMEANS_ROWS, 30 * n_clusters)]]
-    rng = np.random.default_rng(int(torch.randint(2**62, ())))
-    centres = find_centres(chosen.numpy(), min(n_clusters, len(chosen)), rng)
+    centres = find_centres(chosen.numpy(), min(n_clusters, len(chosen)), numpy_generator())
     return torch.cdist(points, torch.from_numpy(centres)).argmin(1)

@@ -92,7 +92,8 @@ def refine(model: nn.Module, guide: Program, batch: Batch) -> RefinedGuide:
 
 @torch.no_grad()
 def log_weights(model: Program, guide: Program, batch: Batch, n_draws: int) -> Tensor:
-    """(draws, rows): `log p(x, z) - log q(z)` of each row, without the modality weights."""
+    """(draws, rows): `log p(x, z) - log q(z)` of each row."""
+    batch = replace(batch, n_total=len(batch))
     draws = []
     for _ in range(n_draws):
         model_sites, guide_sites = trace_sites(model, guide, batch)
@@ -109,7 +110,7 @@ def log_evidence(model: nn.Module, guide: Program, batch: Batch, n_draws: int = 
 
 def row_log_density(found: Sites) -> Tensor:
     terms = [
-        scale_and_mask(site["fn"].log_prob(site["value"]), mask=site["mask"])
+        scale_and_mask(site["fn"].log_prob(site["value"]), site["scale"], site["mask"])
         for site in found.values()
         if is_per_row(site)
     ]

@@ -21,6 +21,11 @@ def resolve_seed(random_state: Any) -> int:
     return int(np.random.default_rng(random_state).integers(2**62))
 
 
+def numpy_generator() -> np.random.Generator:
+    """A NumPy generator seeded from PyTorch's, so that one seed governs both."""
+    return np.random.default_rng(int(torch.randint(2**62, ())))
+
+
 def resolve_device(device: str | torch.device) -> torch.device:
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"

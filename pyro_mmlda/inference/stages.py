@@ -10,13 +10,12 @@ from torch.nn.functional import one_hot
 from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.guides.deep import TOPIC_INPUT_SCALE, DeepGuide
-from pyro_mmlda.inference.clustering import cluster
 from pyro_mmlda.inference.posterior import proportions_from
-from pyro_mmlda.inference.start import Start, category_views, link_frequencies
+from pyro_mmlda.inference.start import Start, link_frequencies
 from pyro_mmlda.inference.svi import SVILoop
 from pyro_mmlda.inference.training import Training
 from pyro_mmlda.models import sites
-from pyro_mmlda.models.deep import DeepModel
+from pyro_mmlda.models.base import Proportions
 
 _TEACHING_STEPS = 200
 _TEACHING_BATCH = 128
@@ -49,27 +48,26 @@ def teach_encoder(modality: str, encoder: nn.Module, start: Start) -> None:
         raise KeyboardInterrupt
 
 
-def current_members(model: DeepModel, guide: DeepGuide, start: Start) -> dict[str, Tensor]:
-    """The categories that the guide now gives the start's rows, in the form of `start.members`."""
-    parts = [proportions_from(model, guide, batch) for batch in _sampled(start).in_order(1024)]
-    return {
-        concept: one_hot(torch.cat([part[concept] for part in parts]).argmax(1).cpu(), m.shape[1])
-        * m.sum(1, keepdim=True)
-        for concept, m in start.members.items()
-    }
+def largest(guide: DeepGuide, start: Start) -> Proportions:
+    """One-hot: the guide's largest topic and categories for each of the start's rows."""
+    parts = [proportions_from(guide.model, guide, b) for b in _sampled(start).in_order(1024)]
+    joined = {level: torch.cat([part[level].cpu() for part in parts]) for level in parts[0]}
+    return {level: one_hot(x.argmax(1), x.shape[1]).float() for level, x in joined.items()}
 
 
-@torch.no_grad()
-def start_topics(model: DeepModel, guide: DeepGuide, members: dict[str, Tensor]) -> None:
-    """Cluster the rows by their categories, and set the upper layer to those clusters."""
-    assert model.topics is not None and guide.topics is not None
-    topics = cluster(category_views(members), model.topics.n_topics)
-    votes = []
-    for concept, categories in members.items():
-        logits = link_frequencies(topics, categories).log()
-        model.topics.links[concept].logits.copy_(logits - logits.mean(1, keepdim=True))
-        votes.append(logits - logits.mean(0))
-    guide.topics.start_as(torch.cat(votes, 1).T * _FIRST_TOPIC_SHARPNESS / TOPIC_INPUT_SCALE)
+def current_members(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
+    """`start.members` as the guide now sees them."""
+    found = largest(guide, start)
+    return {name: found[name] * members.sum(1, True) for name, members in start.members.items()}
+
+
+def start_topics(guide: DeepGuide, topics: Tensor, members: dict[str, Tensor]) -> None:
+    """Set the upper layer of a guide and its model to the (rows, topics) memberships `topics`."""
+    assert guide.model.topics is not None and guide.topics is not None
+    logits = {name: link_frequencies(topics, found).log() for name, found in members.items()}
+    to_latent = guide.model.topics.start_at({c: b - b.mean(1, True) for c, b in logits.items()})
+    votes = torch.cat([b - b.mean(0) for b in logits.values()], 1).T
+    guide.topics.start_as(votes @ to_latent * _FIRST_TOPIC_SHARPNESS / TOPIC_INPUT_SCALE)
 
 
 def _sampled(start: Start) -> Batcher:

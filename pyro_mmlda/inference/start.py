@@ -1,7 +1,8 @@
 """The data-driven start of the topic models."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -13,10 +14,17 @@ from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.inference.clustering import Counts, View, cluster, view_of
 from pyro_mmlda.kernels.sparse import transposed_matmul
 from pyro_mmlda.models.categories import SMOOTHING, Categories
-from pyro_mmlda.models.priors import Priors
+from pyro_mmlda.models.priors import Concentrations
 
 MAX_ROWS = 20_000
 _MAX_ENTRIES = 16_000_000
+
+Search: TypeAlias = Callable[[str, list[View], int], Tensor]
+"""Finds a concept's memberships from its name, its modalities and its stated size."""
+
+
+def _set_size(_: str, views: list[View], size: int) -> Tensor:
+    return cluster(views, size)
 
 
 @dataclass(frozen=True)
@@ -30,21 +38,24 @@ class Start:
     """Each concept's one-hot (rows, categories), with zeros where the concept is absent."""
 
     @classmethod
-    def find(cls, batcher: Batcher, structure: Structure) -> "Start":
+    def find(cls, batcher: Batcher, structure: Structure, search: Search = _set_size) -> "Start":
         batch = sample_rows(batcher)
         views = {name: view_of(name, batch, batcher.schema) for name in structure.widths}
         members = {
-            concept: cluster([views[name] for name in names], structure.n_categories[concept])
+            concept: search(
+                concept, [views[name] for name in names], structure.n_categories[concept]
+            )
             for concept, names in structure.members.items()
         }
-        return cls(batcher, structure, batch, members)
+        sizes = {concept: found.shape[1] for concept, found in members.items()}
+        return cls(batcher, replace(structure, n_categories=sizes), batch, members)
 
     def members_of(self, modality: str) -> Tensor:
         """Memberships in the categories of all the modality's concepts, where it is observed."""
         members = torch.cat([self.members[name] for name in self.structure.owners(modality)], 1)
         return members * self.batch.observed[modality][:, None]
 
-    def categories(self, modality: str, priors: Priors) -> Categories:
+    def categories(self, modality: str, priors: Concentrations) -> Categories:
         x, observed = self.batch.values[modality], self.batch.observed[modality]
         n_owners = len(self.structure.owners(modality))
         members = self.members_of(modality) * self.batch.row_weights(modality)[:, None] / n_owners
@@ -59,7 +70,7 @@ class Start:
             )
         sampled_share = int(observed.sum()) / self.batcher.data.observed[modality].sum()
         anchor = float(priors.anchor / sampled_share)
-        return Categories(means, sizes, variances, priors.beta_of(modality), anchor)
+        return Categories(means, sizes, variances, priors.beta[modality], anchor)
 
 
 def sample_rows(batcher: Batcher) -> Batch:
@@ -70,9 +81,10 @@ def sample_rows(batcher: Batcher) -> Batch:
     return replace(batcher, device=CPU).take(np.unique(np.concatenate([order[:size], *of_each])))
 
 
-def category_views(members: Mapping[str, Tensor]) -> list[View]:
-    """The concepts' one-hot categories, as the data of the upper layer."""
-    return [Counts(SparseRows.from_dense(m), m.sum(1) > 0) for m in members.values()]
+def cluster_topics(members: Mapping[str, Tensor], n_topics: int) -> Tensor:
+    """One-hot (rows, topics): clusters of the rows by their categories."""
+    views: list[View] = [Counts(SparseRows.from_dense(m), m.sum(1) > 0) for m in members.values()]
+    return cluster(views, n_topics)
 
 
 def link_frequencies(topics: Tensor, categories: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ import torch
 from pyro import poutine
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.inference.elbo import Program, elbo_terms
 from pyro_mmlda.inference.isolation import one_thread, seeded
+from pyro_mmlda.inference.progress import progress_bar
 from pyro_mmlda.inference.schedule import Schedule
 from pyro_mmlda.inference.training import Record, Training
 
@@ -43,7 +43,7 @@ class SVILoop:
         self.history: list[Record] = []
         self.stopped = False
         """Whether Ctrl-C or a callback has ended training. Later stages then do nothing."""
-        self.n_steps = 0
+        self.n_steps = self.n_epochs = 0
         self._optimiser: torch.optim.Optimizer | None = None
 
     def run_steps(self, epochs: Epochs, n_steps: int, stage: str) -> None:
@@ -82,17 +82,16 @@ class SVILoop:
             return
         self._find_parameters(next(iter(epochs)))
         best_loss, best_state = torch.inf, None
-        hidden = None if self.training.progress is None else not self.training.progress
         work = sum(p.numel() for p in self._parameters()) + epochs.batcher.n_entries() / len(epochs)
         try:
             with (
                 one_thread() if work < _SMALL_STEP else nullcontext(),
-                tqdm(desc=stage, unit=" epochs", disable=hidden, leave=False) as bar,
+                progress_bar(stage, self.training.progress, "epochs") as bar,
             ):
                 for record in self._epochs(epochs, schedule):
                     record = {"stage": stage} | record
                     if validation is not None:
-                        record["validation_loss"] = self._evaluate(validation)
+                        record["validation_loss"] = self.evaluate(validation)
                         if record["validation_loss"] < best_loss:
                             best_loss = record["validation_loss"]
                             best_state = [tensor.detach().clone() for tensor in self._state()]
@@ -126,10 +125,11 @@ class SVILoop:
             if not (finite := readings.isfinite().all(1)).all():
                 raise _divergence(self.n_steps - len(finite) + 1 + int(finite.int().argmin()))
             means = dict(zip(names, readings.sum(0).tolist(), strict=True))
-            yield {"epoch": len(self.history) + 1, "step": self.n_steps} | means
+            self.n_epochs += 1
+            yield {"epoch": self.n_epochs, "step": self.n_steps} | means
 
     @torch.no_grad()
-    def _evaluate(self, epochs: Epochs) -> float:
+    def evaluate(self, epochs: Epochs) -> float:
         """The loss without the parameters' prior, and with the same noise every time."""
         self._set_training_mode(False)
         with seeded(0, epochs.batcher.device):

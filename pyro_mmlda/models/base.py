@@ -13,7 +13,7 @@ from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.distributions.multinomial import FactorisedMultinomial
 from pyro_mmlda.models import sites
-from pyro_mmlda.models.priors import Priors
+from pyro_mmlda.models.priors import Concentrations
 
 Proportions: TypeAlias = dict[str | None, Tensor]
 """Each concept's category proportions and, under None, the topic proportions."""
@@ -25,7 +25,7 @@ class TopicModel(nn.Module):
     origin: Tensor
     """A zero on the model's device."""
 
-    def __init__(self, structure: Structure, priors: Priors) -> None:
+    def __init__(self, structure: Structure, priors: Concentrations) -> None:
         super().__init__()
         self.structure, self.priors = structure, priors
         self.register_buffer("origin", torch.zeros(()), persistent=False)

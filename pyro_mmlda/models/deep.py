@@ -1,12 +1,11 @@
 """Deep-mMLDA's generative model."""
 
-import math
 from collections.abc import Mapping
 
 import pyro
 import torch
 from pyro.distributions import TorchDistribution
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.structure import Structure
@@ -15,37 +14,8 @@ from pyro_mmlda.models import sites
 from pyro_mmlda.models.base import Proportions, TopicModel, observe
 from pyro_mmlda.models.likelihoods import Likelihood
 from pyro_mmlda.models.named import Named
-from pyro_mmlda.models.priors import Priors, normal_scale
-
-
-class Link(nn.Module):
-    """One concept's parameters in the upper layer: B and sigma of `Normal(theta B, sigma)`."""
-
-    def __init__(self, n_topics: int, n_categories: int, scale: float) -> None:
-        super().__init__()
-        self.logits = nn.Parameter(torch.zeros(n_topics, n_categories))
-        self.log_scale = nn.Parameter(torch.tensor(math.log(scale)))
-
-
-class Topics(nn.Module):
-    """The upper layer: `theta = softmax(z)`, and a link to each concept."""
-
-    def __init__(self, n_topics: int, structure: Structure, priors: Priors) -> None:
-        super().__init__()
-        self.n_topics = self.n_latents = n_topics
-        self.prior_scale = normal_scale(priors.alpha, n_topics)
-        self.links = Named(
-            {
-                concept: Link(n_topics, size, normal_scale(priors.alpha_of(concept), size))
-                for concept, size in structure.n_categories.items()
-            }
-        )
-
-    def proportions(self, z: Tensor) -> Tensor:
-        return z.softmax(-1)
-
-    def link_logits(self, concept: str) -> Tensor:
-        return self.links[concept].logits
+from pyro_mmlda.models.priors import Concentrations, normal_scale
+from pyro_mmlda.models.topics import Topics
 
 
 class DeepModel(TopicModel):
@@ -57,7 +27,7 @@ class DeepModel(TopicModel):
     """
 
     def __init__(
-        self, structure: Structure, priors: Priors, likelihoods: Mapping[str, Likelihood]
+        self, structure: Structure, priors: Concentrations, likelihoods: Mapping[str, Likelihood]
     ) -> None:
         super().__init__(structure, priors)
         self.likelihoods = Named(likelihoods)
@@ -77,10 +47,8 @@ class DeepModel(TopicModel):
         if self.topics is not None:
             theta = self.topics.proportions(pyro.sample(sites.latent(), self.topic_prior()))
             proportions[None] = sites.record_proportions(None, theta)
-        for concept in self.structure.members:
-            z = pyro.sample(
-                sites.latent(concept), self.concept_prior(concept, proportions.get(None))
-            )
+        for concept, prior in self.concept_priors(proportions.get(None)).items():
+            z = pyro.sample(sites.latent(concept), prior)
             proportions[concept] = sites.record_proportions(concept, z.softmax(-1))
         return proportions
 
@@ -88,12 +56,14 @@ class DeepModel(TopicModel):
         assert self.topics is not None
         return self._centred_normal(self.topics.n_latents, self.topics.prior_scale)
 
-    def concept_prior(self, concept: str, theta: Tensor | None) -> TorchDistribution:
-        if self.topics is None or theta is None:
-            size = self.structure.n_categories[concept]
-            return self._centred_normal(size, normal_scale(self.priors.alpha, size))
-        scale = self.topics.links[concept].log_scale.exp()
-        return DiagonalNormal(theta @ self.topics.link_logits(concept), scale)
+    def concept_priors(self, theta: Tensor | None) -> dict[str, TorchDistribution]:
+        """The prior of each concept's logits, given the topic proportions if there are any."""
+        if self.topics is not None and theta is not None:
+            return {name: DiagonalNormal(*link) for name, link in self.topics.below(theta).items()}
+        return {
+            concept: self._centred_normal(size, normal_scale(self.priors.alpha, size))
+            for concept, size in self.structure.n_categories.items()
+        }
 
     def parameter_prior(self) -> None:
         terms = [likelihood.log_prior() for _, likelihood in self.likelihoods.items()]

@@ -58,6 +58,12 @@ class Mixture(_Multinomial):
 
     step_scale = 5.0  # A rare feature's logit has far to go.
 
+    @classmethod
+    def fixed_at(cls, components: Tensor) -> "Mixture":
+        mixture = cls()
+        mixture.logits = nn.Parameter(components.log(), requires_grad=False)
+        return mixture
+
     def forward(self, proportions: Tensor, totals: Tensor) -> TorchDistribution:
         return MixtureMultinomial(proportions, self.logits.softmax(-1), totals)
 

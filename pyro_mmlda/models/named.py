@@ -1,9 +1,9 @@
-"""Submodules under users' names."""
+"""Submodules and buffers under users' names."""
 
 from collections.abc import Iterator, Mapping
 from typing import Generic, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -22,3 +22,22 @@ class Named(nn.Module, Generic[M]):
 
     def items(self) -> Iterator[tuple[str, M]]:
         return iter(self._by_name.items())
+
+
+class NamedTensors(nn.Module):
+    """Buffers under users' names."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._keys = {name: str(position) for position, name in enumerate(tensors)}
+        for name, tensor in tensors.items():
+            self.register_buffer(self._keys[name], tensor)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.get_buffer(self._keys[name])
+
+    def __setitem__(self, name: str, tensor: Tensor) -> None:
+        self[name].copy_(tensor)
+
+    def as_dict(self) -> dict[str, Tensor]:
+        return {name: self[name] for name in self._keys}

@@ -22,6 +22,21 @@ def observation(modality: str) -> str:
     return f"x_{modality}"
 
 
+def links(concept: str) -> str:
+    """Each topic's distribution over a concept's categories, where that is sampled."""
+    return f"psi_{concept}"
+
+
+def components(modality: str) -> str:
+    """Each category's distribution over a modality's features, where that is sampled."""
+    return f"phi_{modality}"
+
+
+def topic_features(modality: str) -> str:
+    """Each topic's distribution over a modality's features: psi times phi."""
+    return f"psiphi_{modality}"
+
+
 def record_proportions(concept: str | None, theta: Tensor) -> Tensor:
     return pyro.deterministic(proportions(concept), theta, event_dim=1)
 

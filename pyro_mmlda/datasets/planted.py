@@ -1,0 +1,45 @@
+"""Counts with a known number of topics and categories."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+
+from pyro_mmlda.data.structure import Concept
+from pyro_mmlda.datasets.dataset import Dataset
+
+
+def make_planted(
+    n_rows: int,
+    n_topics: int,
+    n_categories: int,
+    n_concepts: int = 3,
+    *,
+    noise: float = 0.1,
+    n_tokens: int = 40,
+    n_features: int = 60,
+    random_state: int = 0,
+) -> Dataset:
+    """Rows that each have one topic, and in each concept one category and one modality.
+
+    A topic has a usual category in each concept, and any two topics differ in at least two. With
+    chance `noise` a row's category is random instead, so 1 makes the concepts independent.
+    Concept "c0" has the modality "m0", and so on.
+    """
+    rng = np.random.default_rng(random_state)
+    # A check digit makes any two codes differ in two places.
+    stems = np.array(list(itertools.product(range(n_categories), repeat=max(n_concepts - 1, 1))))
+    if len(stems) < n_topics:
+        raise ValueError(f"These concepts can tell apart only {len(stems)} topics, not {n_topics}.")
+    stems = rng.permutation(stems)[:n_topics]
+    codes = np.column_stack([stems, stems.sum(1) % n_categories])
+    topics = rng.permutation(n_rows) % n_topics
+    X, concepts, labels = {}, {}, {}
+    for concept in range(n_concepts):
+        strays = rng.integers(n_categories, size=n_rows)
+        categories = np.where(rng.random(n_rows) < noise, strays, codes[topics, concept])
+        components = rng.dirichlet(np.full(n_features, 0.2), n_categories)
+        X[f"m{concept}"] = pd.DataFrame(rng.multinomial(n_tokens, components[categories]))
+        concepts[f"c{concept}"] = Concept(n_categories, [f"m{concept}"])
+        labels[f"c{concept}"] = categories
+    return Dataset(X, concepts, n_topics, pd.DataFrame(labels | {"topic": topics}))

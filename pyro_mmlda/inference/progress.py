@@ -1,0 +1,9 @@
+"""The progress bar."""
+
+from tqdm.auto import tqdm
+
+
+def progress_bar(stage: str, shown: bool | None, unit: str, total: int | None = None) -> tqdm:
+    """With `shown=None` it appears only in terminals and notebooks."""
+    hidden = None if shown is None else not shown
+    return tqdm(desc=stage, total=total, unit=f" {unit}", disable=hidden, leave=False)

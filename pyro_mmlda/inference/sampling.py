@@ -1,0 +1,53 @@
+"""The options of MCMC, and its result."""
+
+from dataclasses import dataclass, field
+from numbers import Integral
+
+from torch import Tensor
+
+from pyro_mmlda.data.structure import positive_integer
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to run Gibbs sampling or NUTS. Each chain takes `warmup + draws * thinning` steps."""
+
+    chains: int = 2
+    warmup: int = 100
+    draws: int = 100
+    thinning: int = 1
+    threads: int | None = None
+    """For Gibbs sampling. None takes PyTorch's number."""
+    progress: bool | None = None
+    """Whether to show a progress bar. None shows it in terminals and notebooks."""
+
+    def check(self) -> None:
+        for name in "chains", "draws", "thinning":
+            positive_integer(f"sampling.{name}", getattr(self, name))
+        if self.threads is not None:
+            positive_integer("sampling.threads", self.threads)
+        if not isinstance(self.warmup, Integral) or self.warmup < 0:
+            raise ValueError(f"sampling.warmup must be an integer from 0, not {self.warmup!r}.")
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Values of a model's latent sites, and statistics, all shaped (chains, draws, ...)."""
+
+    method: str
+    latents: dict[str, Tensor]
+    stats: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        n_chains, n_draws = next(iter(self.latents.values())).shape[:2]
+        return n_chains, n_draws
+
+    def each(self) -> list[dict[str, Tensor]]:
+        """Every draw, chain after chain, as views."""
+        n_chains, n_draws = self.shape
+        return [
+            {name: values[chain, draw] for name, values in self.latents.items()}
+            for chain in range(n_chains)
+            for draw in range(n_draws)
+        ]

@@ -1,0 +1,91 @@
+"""The upper layer of RSB-mMLDA: recurrent stick-breaking (section 3.2 of Aoki et al.)."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid, normalize, pad
+
+from pyro_mmlda.data.structure import Structure
+from pyro_mmlda.models.priors import Concentrations
+from pyro_mmlda.models.topics import Topics
+
+_STATE_SIZE = 16
+_FIRST_SHARPNESS = 2.0
+
+
+def break_stick(logits: Tensor) -> Tensor:
+    """(..., K) proportions from (..., K - 1) logits. The last topic takes the rest of the stick.
+
+    Logits of 0 give equal proportions, where plain sigmoids would halve from topic to topic.
+    """
+    n_later = torch.arange(logits.shape[-1], 0, -1, dtype=logits.dtype, device=logits.device)
+    logits = logits - n_later.log()
+    log_taken = logsigmoid(logits)
+    log_left = (log_taken - logits).cumsum(-1)
+    # The shares already sum to 1; the softmax only removes rounding.
+    return (pad(log_taken, (0, 1)) + pad(log_left, (1, 0))).softmax(-1)
+
+
+class Unrolled(nn.Module):
+    """An RNN without input, whose k-th output, plus an offset, belongs to the k-th slot.
+
+    Each offset is a parameter of its own, so adding one leaves the optimiser's state whole.
+    """
+
+    def __init__(self, n_outputs: int) -> None:
+        super().__init__()
+        self.rnn = nn.RNN(1, _STATE_SIZE)
+        self.readout = nn.Parameter(torch.zeros(_STATE_SIZE, n_outputs))
+        self.offsets = nn.ParameterList()
+
+    def add_slot(self) -> None:
+        self.offsets.append(torch.zeros_like(self.readout[0]))
+
+    def forward(self, slots: Sequence[int]) -> Tensor:
+        states, _ = self.rnn(self.readout.new_zeros(slots[-1] + 1, 1))
+        if len(slots) < len(states):
+            states = torch.stack([states[slot] for slot in slots])
+        offsets = list(self.offsets.parameters())
+        return torch.addmm(torch.stack([offsets[slot] for slot in slots]), states, self.readout)
+
+    @torch.no_grad()
+    def set_outputs(self, slots: Sequence[int], outputs: Tensor) -> None:
+        for slot, error in zip(slots, outputs.to(self.readout) - self(slots), strict=True):
+            self.offsets[slot].add_(error)
+
+
+class StickTopics(Topics):
+    """`eta_k = sigmoid(h_k . z)` with `h_k` from one RNN, and each topic's links from another."""
+
+    prior_scale = 1.0
+
+    def __init__(self, n_latents: int, structure: Structure, priors: Concentrations) -> None:
+        super().__init__(structure, priors)
+        self.n_latents = n_latents
+        self.sticks, self.links = Unrolled(n_latents), Unrolled(sum(self.sizes.values()))
+        self.slots: list[int] = []
+        """The RNN step of each live topic. A topic keeps its slot when another is removed."""
+
+    def use_slots(self, slots: Sequence[int], n_slots: int = 0) -> None:
+        """Make these the live topics, in rising order, and create any slot that is new."""
+        while len(self.sticks.offsets) < max(slots[-1] + 1, n_slots):
+            self.sticks.add_slot()
+            self.links.add_slot()
+        self.slots = list(slots)
+
+    def proportions(self, z: Tensor) -> Tensor:
+        return break_stick(z @ self.sticks(self.slots)[:-1].T)
+
+    def link_logits(self) -> list[Tensor]:
+        return list(self.links(self.slots).split(list(self.sizes.values()), 1))
+
+    def start_at(self, link_logits: Mapping[str, Tensor]) -> Tensor:
+        logits = torch.cat([link_logits[concept] for concept in self.sizes], 1)
+        self.use_slots(range(len(logits)))
+        # While they last, topics get an axis each, along which a diagonal guide can be certain.
+        directions = torch.eye(len(logits), self.n_latents)
+        directions[self.n_latents :] = normalize(torch.randn_like(directions[self.n_latents :]))
+        self.sticks.set_outputs(self.slots, _FIRST_SHARPNESS * directions)
+        self.links.set_outputs(self.slots, logits)
+        return torch.linalg.pinv(_FIRST_SHARPNESS * directions).T
