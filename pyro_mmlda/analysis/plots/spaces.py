@@ -98,10 +98,10 @@ def _scatter(ax: Axes, points: Array, groups: Array | None) -> None:
         for marker in _MARKERS
         for colour in range(_N_COLOURS)
     ]
-    drawn = [
-        ax.scatter(*points[codes % len(looks) == number].T, **look, **style)
-        for number, look in enumerate(looks[: len(names)])
-    ]
+    drawn = []
+    for number, look in enumerate(looks[: len(names)]):
+        x, y = points[codes % len(looks) == number].T
+        drawn.append(ax.scatter(x, y, **look, **style))
     # With more groups than looks, some share one, and a legend would mislead.
     if len(names) <= len(looks):
         add_legend(ax, dict(zip(names, drawn, strict=True)))

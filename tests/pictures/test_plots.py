@@ -1,0 +1,93 @@
+import copy
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from pyro_mmlda import plots
+
+pytestmark = pytest.mark.filterwarnings("ignore:Glyph")
+
+
+def texts(artists):
+    return [artist.get_text() for artist in artists]
+
+
+def with_history(fit, **columns):
+    changed = copy.copy(fit)
+    changed.history_ = pd.DataFrame(columns)
+    return changed
+
+
+def test_training_has_a_curve_for_each_modality(fit, ax):
+    assert plots.plot_training(fit, ax=ax) is ax
+    assert texts(ax.get_legend().texts) == ["<b>words", "force"]
+    np.testing.assert_array_equal(ax.lines[1].get_ydata(), fit.history_["log_likelihood/x_force"])
+
+
+def test_chains_are_not_joined_into_one_curve(fit, ax):
+    curve = {"log_likelihood/x_force": [-4, -3, -2, -1]}
+    plots.plot_training(
+        with_history(fit, chain=[0, 0, 1, 1], step=[1, 2] * 2, **curve), "force", ax=ax
+    )
+    assert [list(line.get_ydata()) for line in ax.lines] == [[-4, -3], [-2, -1]]
+
+
+def test_growth_follows_each_level(fit, ax):
+    with pytest.raises(ValueError, match="RSBMMLDA"):
+        plots.plot_growth(fit, ax=ax)
+    grown = with_history(
+        fit,
+        stage=["growth", "training", "growth", "growth"],
+        level=["touch", None, "topics", "topics"],
+        decision=["refuse", None, "accept", "remove"],
+        size=[5, None, 3, 2],
+    )
+    plots.plot_growth(grown, ax=ax)
+    assert [list(line.get_ydata()) for line in ax.lines] == [[5], [3, 2]]
+
+
+def test_the_ticks_of_the_links_follow_their_reordering(fit, ax):
+    plots.plot_links(fit, "touch", ax=ax)
+    shown, order = ax.images[0].get_array(), list(map(int, texts(ax.get_xticklabels())))
+    np.testing.assert_array_equal(shown, fit.links_["touch"][:, order])
+    assert list(shown.argmax(1)) == [0, 1, 2]
+
+
+def test_confusion_puts_the_match_on_the_diagonal(ax):
+    plots.plot_confusion(list("aaabb"), [7, 7, 1, 4, 4], ax=ax)
+    assert ax.images[0].get_array().tolist() == [[2, 0, 1], [0, 2, 0]]
+    assert texts(ax.get_xticklabels()) == ["7", "4", "1"]
+
+
+def test_top_features_are_drawn_as_written(fit, scenes, ax):
+    with pytest.raises(ValueError, match="shared"):
+        plots.plot_top_features(fit, "<b>words", ax=ax)
+    plots.plot_top_features(fit, "<b>words", "touch", n_top=1, ax=ax)
+    categories = fit.predict(scenes[0], "touch")
+    assert [texts(ax.texts)[categories[row]] for row in (0, 2)] == ["寝室", "_$x^$"]
+    ax.figure.savefig(io.BytesIO())  # "$x^$" would be a syntax error as mathematics.
+
+
+def test_topic_space_samples_rows_and_labels_together(fit, scenes, ax):
+    plots.plot_topic_space(fit, *scenes, max_rows=30, ax=ax)
+    groups = [np.asarray(drawn.get_offsets()) for drawn in ax.collections]
+    assert sum(map(len, groups)) == 30
+    centres = np.array([points.mean(0) for points in groups])
+    for number, points in enumerate(groups):
+        assert (np.linalg.norm(points[:, None] - centres, axis=2).argmin(1) == number).all()
+    assert "_$x^$" in texts(ax.get_legend().texts)
+
+
+def test_topic_space_of_identical_rows(fit, ax):
+    plots.plot_topic_space(fit, {"<b>words": np.zeros((4, 3))}, ax=ax)
+    assert np.isfinite(ax.collections[0].get_offsets()).all()
+
+
+def test_variates_pair_one_component_of_two_views(ax):
+    a, b, c = np.random.default_rng(0).normal(size=(3, 20, 2))
+    plots.plot_variates({"a": a, "b": b, "c": c}, views=["c", "a"], component=1, ax=ax)
+    np.testing.assert_array_equal(ax.collections[0].get_offsets(), np.c_[c[:, 1], a[:, 1]])
+    with pytest.raises(ValueError, match="one label for each of the 20 rows"):
+        plots.plot_variates({"a": a, "b": b}, labels=[0, 1], ax=ax)
