@@ -46,6 +46,15 @@ def test_compressed_matrix_market_stays_sparse(tmp_path):
     assert read_matrix(path).toarray().tolist() == [[0, 0], [7, 0]]
 
 
+def test_matrix_market_values_are_never_cut_short(tmp_path):
+    text = MARKET.replace("real", "integer") + "% made in June, by R\n1 2 2\n1 1 2.5\n1 2 1e+05\n"
+    (path := tmp_path / "a.mtx").write_text(text)
+    assert read_matrix(path).toarray().tolist() == [[2.5, 100_000]]
+    path.write_text(text.replace("2.5", "2,5"))
+    with pytest.raises(ValueError, match="Line 4 has a comma"):
+        read_matrix(path)
+
+
 def test_a_missing_file_keeps_its_exception(tmp_path):
     with pytest.raises(FileNotFoundError):
         read_matrix(tmp_path / "absent.csv")

@@ -23,7 +23,8 @@ TABLES = {
 HABITS = {
     "clean": lambda text, sep: text,
     "windows": lambda text, sep: "\ufeff" + text.replace("\n", "\r\n"),
-    "old mac": lambda text, sep: text.replace("\n", "\r"),
+    "old mac": lambda text, sep: "\r" + text.replace("\n", "\r"),
+    "doubled returns": lambda text, sep: f"\n{text}".replace("\n", "\r\r\n"),
     "no last line end": lambda text, sep: text.rstrip("\n"),
     "trailing separators": lambda text, sep: text.replace("\n", f"{sep}{sep}\n"),
     "one trailing separator": lambda text, sep: text[:-1] + f"{sep}\n",

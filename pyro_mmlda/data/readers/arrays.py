@@ -1,6 +1,9 @@
 """NumPy's, SciPy's and Matrix Market's files."""
 
+import gzip
+import io
 import math
+import re
 import zipfile
 from pathlib import Path
 from typing import IO, Any
@@ -12,6 +15,8 @@ from scipy import sparse
 
 from pyro_mmlda.data.matrices import Matrix
 from pyro_mmlda.data.readers.limits import check_shape, check_values
+
+_COMMA_IN_DATA = re.compile(rb"^[^%,\n]*+,", re.MULTILINE)
 
 
 def read_npy(path: Path) -> Matrix:
@@ -41,7 +46,14 @@ def read_market(path: Path) -> Matrix:
     check_shape((n_rows, n_columns), n_stored)
     if field == "complex":
         raise ValueError("It holds complex numbers, not real ones.")
-    matrix = scipy.io.mmread(path)
+    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        banner, body = file.readline(), file.read()
+    # SciPy stops at the first character that it does not expect. It would read 1,5 as 1, and so
+    # too 1.5 or 1e+05 in a file that calls its values integers.
+    if b"," in body and (comma := _COMMA_IN_DATA.search(body)):
+        line = body.count(b"\n", 0, comma.end()) + 2
+        raise ValueError(f"Line {line} has a comma. Use plain digits and a decimal point.")
+    matrix = scipy.io.mmread(io.BytesIO(re.sub(rb"(?i)\S*integer", b"real", banner) + body))
     return checked_sparse(matrix) if sparse.issparse(matrix) else matrix
 
 

@@ -4,6 +4,8 @@ import math
 import re
 import warnings
 from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TextIO
 
 import numpy as np
@@ -15,15 +17,39 @@ from pyro_mmlda.data.readers.limits import check_shape
 from pyro_mmlda.data.readers.lines import MISSING, Line, is_numeral
 
 _TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum|all|合計|総計|計")
+_LONE_RETURN = re.compile(rb"\r(?!\n)")
+
+
+@dataclass
+class _Survey:
+    """A quick pass over the whole file, for its size and for what needs pandas's slower ways."""
+
+    n_lines: int = 0
+    has_spaces: bool = False
+    has_tabs: bool = False
+    has_lone_returns: bool = False
+
+    @classmethod
+    def of(cls, file: TextIO) -> "_Survey":
+        survey = cls()
+        file.seek(0)
+        while block := file.buffer.read(1 << 16) + file.buffer.readline():
+            n_returns = len(_LONE_RETURN.findall(block)) if b"\r" in block else 0
+            n_feeds = np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+            survey.n_lines += n_returns + int(n_feeds)
+            survey.has_spaces |= b" " in block
+            survey.has_tabs |= b"\t" in block
+            survey.has_lone_returns |= n_returns > 0
+        return survey
 
 
 def read_delimited(file: TextIO, hints: Hints) -> Array | pd.DataFrame:
     layout = Layout.of(file, hints)
-    n_lines, blanks = _survey(file)
-    check_shape((n_lines, layout.width))
+    survey = _Survey.of(file)
+    check_shape((survey.n_lines, layout.width))
     _check_row(layout.first_row, layout)
     try:
-        values, names = _parse(file, layout, blanks)
+        values, names = _parse(file, layout, survey)
     except ValueError:
         for line in _lines(file, layout):
             _check_row(line, layout)
@@ -40,18 +66,7 @@ def read_delimited(file: TextIO, hints: Hints) -> Array | pd.DataFrame:
     return table
 
 
-def _survey(file: TextIO) -> tuple[int, set[str]]:
-    """The number of lines, and which blanks occur, since allowing for each slows pandas."""
-    line_ends, blanks = {b"\n": 0, b"\r": 0}, set[str]()
-    file.seek(0)
-    while block := file.buffer.read(1 << 16):
-        for end in filter(block.__contains__, line_ends):
-            line_ends[end] += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(end)))
-        blanks.update(blank for blank in " \t" if ord(blank) in block)
-    return max(line_ends.values()), blanks
-
-
-def _parse(file: TextIO, layout: Layout, blanks: set[str]) -> tuple[Array, list[str]]:
+def _parse(file: TextIO, layout: Layout, survey: _Survey) -> tuple[Array, list[str]]:
     """One row for every line, blank ones too, so that a row's number gives its line."""
     names = []
 
@@ -60,19 +75,24 @@ def _parse(file: TextIO, layout: Layout, blanks: set[str]) -> tuple[Array, list[
         names.append(name.strip())
         return 0
 
+    # Given a path, pandas may use several threads. The open file is read in order, as the names
+    # need, and translates lone returns, which pandas miscounts when it skips lines.
     file.seek(0)
+    needs_file = layout.has_row_names or survey.has_lone_returns
     # Whole numbers parse twice as fast when no dtype is asked for, so it is checked afterwards.
     with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
         frame = pd.read_csv(
-            file,
-            sep=r"\s+" if layout.separator == " " and "\t" in blanks else layout.separator,
+            file if needs_file else Path(file.name).absolute(),
+            encoding=file.encoding,
+            compression=None,
+            sep=r"\s+" if layout.separator == " " and survey.has_tabs else layout.separator,
             decimal=layout.decimal,
             skiprows=layout.first_row.number - 1,
             names=range(layout.n_fields),
             converters={0: set_aside} if layout.has_row_names else None,
-            na_values=MISSING,
+            na_values=[mark + padding for mark in MISSING for padding in ("", " ")],
             keep_default_na=False,
-            skipinitialspace=" " in blanks,
+            skipinitialspace=survey.has_spaces,
             skip_blank_lines=False,
         )
     if any(dtype.kind not in "iuf" for dtype in set(frame.dtypes)):
@@ -139,7 +159,9 @@ def _fault(cell: str, column: int, line: Line, layout: Layout) -> str:
     if cell in MISSING:
         return "has no value. Fill it in, or make the whole row NaN if the sample is missing."
     fault = f"has {cell[:40]!r}, which is not a finite number."
-    if is_numeral(cell) and not cell.isalpha():
+    if "inf" in cell.lower() and is_numeral(cell):
+        return fault
+    if is_numeral(cell):
         return f"{fault} Use plain digits with no thousands separators; decimal=',' reads 1,5."
     if line is layout.first_row and layout.header is None:
         return f"{fault} If this line names the columns, pass header=True."

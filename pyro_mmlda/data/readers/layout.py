@@ -102,7 +102,7 @@ def _worded_header(above: list[Line], rows: list[Line], width: int) -> Line | No
             return None
     for line in above[-2:-1]:
         is_full = len(line.cells) == len(last.cells) > 1 and all(line.cells[1:])
-        if is_full and line.number + 1 == last.number and line.separator != " ":
+        if is_full and line.number + 1 == last.number and not line.is_comment:
             raise ValueError(
                 f"Line {line.number} and line {last.number} could each be the header. Delete one."
             )
