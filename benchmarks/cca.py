@@ -22,6 +22,7 @@ from pyro_mmlda import (
     DGCCA,
     GCCA,
     DeepMMLDA,
+    Training,
     component_correlations,
     matched_accuracy,
     mean_average_precision,
@@ -29,6 +30,7 @@ from pyro_mmlda import (
 )
 from pyro_mmlda.cca import gcca_objective
 from pyro_mmlda.datasets import make_smart_house
+from pyro_mmlda.estimators.aligned import AlignedMMLDA
 
 Views = dict[str, np.ndarray]
 Row = dict[str, Any]
@@ -196,11 +198,15 @@ def time_both_losses(views: list[torch.Tensor]) -> tuple[float, float]:
 
 def fit_speed(data: Path) -> Iterator[Row]:
     """Whole fits on uci_mfeat."""
-    DGCCA(2).fit(mfeat(data, 3, 0).test)  # PyTorch imports much on its first optimiser step.
+    brief = Training(max_epochs=8, early_stopping=False)
+    DGCCA(2, training=brief).fit(
+        mfeat(data, 3, 0).test
+    )  # PyTorch imports much on its first optimiser step.
     yield from on_mfeat(
         data,
         {
             "DGCCA(10)": lambda seed: DGCCA(10, random_state=seed),
+            "DGCCA(10), 8 epochs": lambda seed: DGCCA(10, training=brief, random_state=seed),
             "cca-zoo, 100 epochs": ZooDGCCA,
             "cca-zoo, 30 epochs": lambda seed: ZooDGCCA(seed, 30),
         },
@@ -209,7 +215,6 @@ def fit_speed(data: Path) -> Iterator[Row]:
 
 def alignment(data: Path) -> Iterator[Row]:
     """Deep-mMLDA's accuracy with and without the GCCA factor, over 10 seeds."""
-    from pyro_mmlda.estimators.aligned import AlignedMMLDA
 
     def accuracies(kind: type[DeepMMLDA], inputs: int, seed: int) -> Row:
         house = make_smart_house(inputs=inputs, random_state=seed)

@@ -1,11 +1,12 @@
 """Measures of a shared space, and of what is retrieved from it."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
+from pyro_mmlda.cca.correlation import mean_correlations
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.structure import positive_integer
 
@@ -21,19 +22,13 @@ def component_correlations(
     >>> component_correlations({"a": [[1], [2], [3]], "b": [[2], [6], [4]]}).round(2).tolist()
     [0.5]
     """
-    views = {name: np.asarray(view, dtype=float) for name, view in variates.items()}
+    views = {name: np.asarray(view).astype(float) for name, view in variates.items()}
     shapes = {name: view.shape for name, view in views.items()}
-    if len(set(shapes.values())) > 1 or any(len(shape) != 2 for shape in shapes.values()):
+    if len(set(shapes.values())) != 1 or any(len(shape) != 2 for shape in shapes.values()):
         raise ValueError(f"The views must all be (rows, components) of one shape, not {shapes}.")
-    masks = {name: np.ones(len(view), bool) for name, view in views.items()} | dict(observed or {})
-    pairs = [
-        (_unit_columns(views[a][both]) * _unit_columns(views[b][both])).sum(0)
-        for a, b in itertools.combinations(views, 2)
-        if (both := np.logical_and(masks[a], masks[b])).sum() >= 3
-    ]
-    if not pairs:
-        raise ValueError(f"A correlation needs 2 views that share 3 rows, but has {shapes}.")
-    return np.mean(pairs, 0).clip(-1, 1)
+    masks = [(observed or {}).get(name, np.ones(len(view))) for name, view in views.items()]
+    mask = torch.from_numpy(np.stack(masks, 1).astype(bool))
+    return mean_correlations([torch.from_numpy(view) for view in views.values()], mask).numpy()
 
 
 def mean_average_precision(ids: Any, query_labels: Any, gallery_labels: Any) -> float:
@@ -83,10 +78,3 @@ def _check_ids(ids: Any, per_query: Array) -> Array:
             f"There are {len(ranked)} queries, but answers of shape {per_query.shape}."
         )
     return ranked
-
-
-def _unit_columns(matrix: Array) -> Array:
-    shifted = matrix - matrix[0]
-    centred = shifted - shifted.mean(0)
-    lengths = np.linalg.norm(centred, axis=0)
-    return centred / np.where(lengths > 0, lengths, 1)

@@ -1,6 +1,7 @@
 """DGCCA and DCCA as Pyro programs: encoders, one factor, and nothing to sample."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import pyro
 import torch
@@ -22,14 +23,13 @@ class GCCAModel(nn.Module):
         weights: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__()
-        self.encoders, self.n_components, self.ridge = Named(encoders), n_components, ridge
+        self.encoders: Named[Any] = Named(encoders)
+        self.n_components, self.ridge = n_components, ridge
         self.weights = dict.fromkeys(encoders, 1.0) | dict(weights or {})
 
     def forward(self, batch: Batch) -> None:
-        views = [self.encode(name, batch) for name in self.weights]
-        observed = torch.stack([batch.observed[name] for name in self.weights], 1)
         # Outside any plate, which would multiply it by the number of rows again.
-        pyro.factor("correlation", batch.n_total * self.objective(views, observed))
+        pyro.factor("correlation", batch.n_total * self.objective(*self.encode_all(batch)))
 
     def objective(self, views: list[Tensor], observed: Tensor) -> Tensor:
         return gcca_objective(
@@ -39,6 +39,11 @@ class GCCAModel(nn.Module):
             weights=list(self.weights.values()),
             observed=None if observed.all() else observed,
         )
+
+    def encode_all(self, batch: Batch) -> tuple[list[Tensor], Tensor]:
+        """Every view's outputs, and the (rows, views) mask of those that are observed."""
+        observed = torch.stack([batch.observed[name] for name in self.weights], 1)
+        return [self.encode(name, batch) for name in self.weights], observed
 
     def encode(self, name: str, batch: Batch) -> Tensor:
         """One view's (rows, outputs), with zeros where it is missing."""

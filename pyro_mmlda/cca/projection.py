@@ -42,7 +42,9 @@ class Moments:
     ) -> None:
         self._weights, self._counts = list(weights), observed.sum(0)
         sums = zip(*([view.double().sum(0) for view in views] for views in blocks()), strict=True)
-        self._means = [torch.stack(s).sum(0) / n for s, n in zip(sums, self._counts, strict=True)]
+        self._means = [
+            torch.stack(s).sum(0) / n.clamp_min(1) for s, n in zip(sums, self._counts, strict=True)
+        ]
         self._within = [mean.new_zeros(len(mean), len(mean)) for mean in self._means]
         metric = RowMetric(observed, self._means[0].new_tensor(weights))
         self._joint = metric.gram(self._read_centred(blocks(), observed))

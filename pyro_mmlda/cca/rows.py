@@ -54,5 +54,5 @@ def hold_out(
 
 
 def _least_rows(n_components: int) -> int:
-    """Centring uses up one row, and with only one more any views would agree perfectly."""
-    return n_components + 2
+    """Centring uses up one row, and a deep fit trains up to two spare components."""
+    return n_components + 3

@@ -151,7 +151,7 @@ class CCAEstimator(Estimator):
     @torch.no_grad()
     def _moments(self, rows: MultimodalData) -> Moments:
         return Moments(
-            lambda: ([self.model_.encode(n, b) for n in b.values] for b in self._batches(rows)),
+            lambda: (self.model_.encode_all(batch)[0] for batch in self._batches(rows)),
             torch.from_numpy(observed_mask(rows)).to(self.device_),
             list(self.weights_.values()),
         )

@@ -20,6 +20,7 @@ from pyro_mmlda.cca.encoders import (
 from pyro_mmlda.cca.model import DCCAModel, GCCAModel, empty_guide
 from pyro_mmlda.cca.objectives import check_ridge
 from pyro_mmlda.cca.rows import paired_rows
+from pyro_mmlda.cca.validation import Validated
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
@@ -34,19 +35,24 @@ from pyro_mmlda.models.registered import Registered
 @dataclass(frozen=True)
 class _Recipe:
     network: Callable[[int, int], nn.Module]
-    spare_outputs: int
     ridge: float
     noise: float
     weight_decay: float
+    spare_outputs: int = 0
+    spare_components: int = 0
+    """Trained but not kept, since the last components that are trained overfit the most."""
 
 
 _RECIPES = {
-    "similar": _Recipe(deep_network, spare_outputs=6, ridge=1e-2, noise=0.3, weight_decay=0.1),
-    "partner": _Recipe(wide_network, spare_outputs=0, ridge=0.1, noise=0.15, weight_decay=1.0),
+    "similar": _Recipe(
+        deep_network, ridge=0.01, noise=0.3, weight_decay=0.1, spare_outputs=14, spare_components=2
+    ),
+    "partner": _Recipe(wide_network, ridge=0.1, noise=0.15, weight_decay=1.0),
 }
 _TRAINING = {"max_epochs": 500, "learning_rate": 0.01, "patience": 24, "tolerance": 0.0}
 _BATCH_ROWS = 200
 _ROWS_PER_OUTPUT = 6
+_REFERENCE_BATCHES = 4
 _EMPHASIS_POWER = 4
 _LEAST_EMPHASIS = 0.01
 
@@ -129,12 +135,16 @@ class DGCCA(CCAEstimator):
         # Copied in one go, so that encoders which share layers still do.
         users = copy.deepcopy(dict(self.encoders or {}))
         encoders = {name: self._encoder(name, users.get(name)) for name in self.weights_}
-        return self.model_class(encoders, self.n_components, self.ridge_, self.weights_)
+        n_trained = min(
+            self.n_components + _RECIPES[self.goal].spare_components,
+            *(encoder.count_outputs() for encoder in encoders.values()),
+        )
+        return self.model_class(encoders, n_trained, self.ridge_, self.weights_)
 
     def _encoder(self, name: str, module: nn.Module | None) -> ViewEncoder:
         recipe, noise = _RECIPES[self.goal], self._option("noise")
         if module is None:
-            n_outputs = self.n_components + recipe.spare_outputs
+            n_outputs = self.n_components + min(recipe.spare_outputs, self.n_components + 4)
             return self._flat_encoder(name, lambda width: recipe.network(width, n_outputs), noise)
         shape = self.schema_.shapes[name]
         # A convolution needs the pixels of an image to keep one scale.
@@ -145,21 +155,22 @@ class DGCCA(CCAEstimator):
         options = self.training.with_defaults(
             weight_decay=_RECIPES[self.goal].weight_decay, **_TRAINING
         )
-        loop, size = SVILoop(self.model_, empty_guide, options), self._batch_size()
+        batcher, size = self._batcher(training), self._batch_size(len(training))
+        reference = batcher.take(torch.randperm(len(batcher))[: _REFERENCE_BATCHES * size].numpy())
+        loop = SVILoop(Validated(self.model_, reference, self.n_components), empty_guide, options)
         # S depends on which rows meet in a batch, so training batches are dealt anew.
-        epochs = Epochs(self._batcher(training), size, redeal=True)
+        epochs = Epochs(batcher, size, redeal=True)
         loop.converge(epochs, Epochs(self._batcher(held_out), max(size, self._batch_rows())))
         self.history_ = pd.DataFrame(loop.history)
         self.modules_.zero_grad()
 
-    def _batch_size(self) -> int:
-        widest = max(len(projection.mean) for _, projection in self._parts("projections").items())
+    def _batch_size(self, n_rows: int) -> int:
+        widest = max(encoder.count_outputs() for _, encoder in self.model_.encoders.items())
         size = self.training.batch_size or max(_BATCH_ROWS, _ROWS_PER_OUTPUT * widest)
-        # Batches are evened out, which can leave them little over half this size.
-        if size <= 2 * widest:
+        if size < n_rows and (smallest := n_rows // math.ceil(n_rows / size)) <= widest + 1:
             raise ValueError(
-                f"training.batch_size={size} is too small for {widest} outputs, which would "
-                f"correlate perfectly by chance. Use more than {2 * widest} rows."
+                f"training.batch_size={size} is too small: in a batch of {smallest} rows, any "
+                f"{widest} outputs correlate perfectly. Use {_ROWS_PER_OUTPUT * widest} or more."
             )
         return size
 
