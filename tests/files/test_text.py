@@ -131,7 +131,7 @@ def test_a_faulty_file_is_refused_by_name_line_and_cause(read, text, complaint):
     "fault", ["3,4", "3,4,5,6", "3,4,5,,,6", "3,x,5", "3,,5", "3,1e999,5", "3,4,5,,,"]
 )
 def test_a_fault_far_down_is_found(read, fault):
-    with pytest.raises(ValueError, match=f"(?i)line {2 * SAMPLE_LINES + 2}"):
+    with pytest.raises(ValueError, match=f"Line {2 * SAMPLE_LINES + 2}"):
         read("a,b,c\n" + "5,1,2\n\n" * SAMPLE_LINES + fault + "\n7,8,9\n")
 
 

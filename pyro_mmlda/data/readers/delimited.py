@@ -4,7 +4,6 @@ import math
 import re
 import warnings
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
@@ -15,37 +14,14 @@ from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.readers.layout import Hints, Layout
 from pyro_mmlda.data.readers.limits import check_shape
 from pyro_mmlda.data.readers.lines import MISSING, Line, is_numeral
+from pyro_mmlda.data.readers.survey import Survey
 
 _TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum|all|合計|総計|計")
-_LONE_RETURN = re.compile(rb"\r(?!\n)")
-
-
-@dataclass
-class _Survey:
-    """A quick pass over the whole file, for its size and for what needs pandas's slower ways."""
-
-    n_lines: int = 0
-    has_spaces: bool = False
-    has_tabs: bool = False
-    has_lone_returns: bool = False
-
-    @classmethod
-    def of(cls, file: TextIO) -> "_Survey":
-        survey = cls()
-        file.seek(0)
-        while block := file.buffer.read(1 << 16) + file.buffer.readline():
-            n_returns = len(_LONE_RETURN.findall(block)) if b"\r" in block else 0
-            n_feeds = np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))
-            survey.n_lines += n_returns + int(n_feeds)
-            survey.has_spaces |= b" " in block
-            survey.has_tabs |= b"\t" in block
-            survey.has_lone_returns |= n_returns > 0
-        return survey
 
 
 def read_delimited(file: TextIO, hints: Hints) -> Array | pd.DataFrame:
     layout = Layout.of(file, hints)
-    survey = _Survey.of(file)
+    survey = Survey.of(file, layout.separator)
     check_shape((survey.n_lines, layout.width))
     _check_row(layout.first_row, layout)
     try:
@@ -53,6 +29,8 @@ def read_delimited(file: TextIO, hints: Hints) -> Array | pd.DataFrame:
     except ValueError:
         for line in _lines(file, layout):
             _check_row(line, layout)
+            if _overruns(line, layout):
+                raise ValueError(f"Line {line.number} ends in stray separators.") from None
         raise
     index = pd.Index(names) if layout.has_row_names else None
     if blank := _blank_rows(file, layout, values):
@@ -66,7 +44,7 @@ def read_delimited(file: TextIO, hints: Hints) -> Array | pd.DataFrame:
     return table
 
 
-def _parse(file: TextIO, layout: Layout, survey: _Survey) -> tuple[Array, list[str]]:
+def _parse(file: TextIO, layout: Layout, survey: Survey) -> tuple[Array, list[str]]:
     """One row for every line, blank ones too, so that a row's number gives its line."""
     names = []
 
@@ -75,24 +53,21 @@ def _parse(file: TextIO, layout: Layout, survey: _Survey) -> tuple[Array, list[s
         names.append(name.strip())
         return 0
 
-    # Given a path, pandas may use several threads. The open file is read in order, as the names
-    # need, and translates lone returns, which pandas miscounts when it skips lines.
-    file.seek(0)
-    needs_file = layout.has_row_names or survey.has_lone_returns
+    source, n_skipped = _source(file, layout, survey)
     # Whole numbers parse twice as fast when no dtype is asked for, so it is checked afterwards.
     with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
         frame = pd.read_csv(
-            file if needs_file else Path(file.name).absolute(),
+            source,
             encoding=file.encoding,
             compression=None,
             sep=r"\s+" if layout.separator == " " and survey.has_tabs else layout.separator,
             decimal=layout.decimal,
-            skiprows=layout.first_row.number - 1,
+            skiprows=n_skipped,
             names=range(layout.n_fields),
             converters={0: set_aside} if layout.has_row_names else None,
             na_values=[mark + padding for mark in MISSING for padding in ("", " ")],
             keep_default_na=False,
-            skipinitialspace=survey.has_spaces,
+            skipinitialspace=survey.has_padding,
             skip_blank_lines=False,
         )
     if any(dtype.kind not in "iuf" for dtype in set(frame.dtypes)):
@@ -103,6 +78,21 @@ def _parse(file: TextIO, layout: Layout, survey: _Survey) -> tuple[Array, list[s
     if "\n" in "".join(names):
         raise ValueError("A row's name has a line break in it.")
     return values[:, layout.has_row_names : layout.width], names
+
+
+def _source(file: TextIO, layout: Layout, survey: Survey) -> tuple[TextIO | Path, int]:
+    """What pandas is to read, and how many lines it must skip there.
+
+    Given a path, it may use several threads. But names must come in order, and it miscounts lone
+    returns, which the open file translates.
+    """
+    n_above = layout.first_row.number - 1
+    if not layout.has_row_names and not survey.has_lone_returns:
+        return Path(file.name).absolute(), n_above
+    file.seek(0)
+    for _ in range(n_above):
+        file.readline()
+    return file, 0
 
 
 def _blank_rows(file: TextIO, layout: Layout, values: Array) -> list[int]:
@@ -139,6 +129,12 @@ def _check_row(line: Line, layout: Layout) -> None:
             raise ValueError(
                 f"Line {line.number}, column {column} {_fault(cell, column, line, layout)}"
             )
+
+
+def _overruns(line: Line, layout: Layout) -> bool:
+    """Whether it has more trailing separators than pandas was given room for."""
+    is_trailed = layout.separator != " " and line.text.rstrip("\n").endswith(layout.separator)
+    return is_trailed and line.text.count(layout.separator) >= layout.n_fields
 
 
 def _could_be_empty_row(line: Line, layout: Layout) -> bool:
