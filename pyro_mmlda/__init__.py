@@ -1,6 +1,9 @@
 """Learning from multimodal data with Pyro."""
 
 from pyro_mmlda.analysis import plots
+from pyro_mmlda.analysis.comparison import compare
+from pyro_mmlda.analysis.export import to_arviz
+from pyro_mmlda.analysis.grounding import ground_words
 from pyro_mmlda.analysis.metrics import matched_accuracy, nmi, topic_coherence, topic_diversity
 from pyro_mmlda.analysis.report import write_report
 from pyro_mmlda.analysis.retrieval_metrics import (
@@ -21,6 +24,9 @@ from pyro_mmlda.estimators.loading import load
 from pyro_mmlda.estimators.rsb import RSBMMLDA
 from pyro_mmlda.inference.gibbs import GibbsKernel
 from pyro_mmlda.inference.growth import Growth
+from pyro_mmlda.inference.guide_draws import draw_from_guide
+from pyro_mmlda.inference.nuts import run_nuts
+from pyro_mmlda.inference.programs import as_batch, fit_svi
 from pyro_mmlda.inference.sampling import Sampling
 from pyro_mmlda.inference.training import Training
 from pyro_mmlda.models.likelihoods import Likelihood
@@ -43,7 +49,12 @@ __all__ = [
     "Sampling",
     "TokensPerRow",
     "Training",
+    "as_batch",
+    "compare",
     "component_correlations",
+    "draw_from_guide",
+    "fit_svi",
+    "ground_words",
     "load",
     "matched_accuracy",
     "mean_average_precision",
@@ -52,6 +63,8 @@ __all__ = [
     "read_matrix",
     "read_modalities",
     "recall_at_k",
+    "run_nuts",
+    "to_arviz",
     "topic_coherence",
     "topic_diversity",
     "write_report",

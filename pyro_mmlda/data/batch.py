@@ -125,6 +125,13 @@ class Batcher:
         return torch.from_numpy(np.ascontiguousarray(array, dtype=float)).to(self.dtype)
 
 
+def as_scipy(x: Values) -> sparse.csr_array:
+    if isinstance(x, Tensor):
+        return sparse.csr_array(x.numpy())
+    arrays = x.values.numpy(), x.columns.numpy(), x.row_offsets.numpy()
+    return sparse.csr_array(arrays, tuple(x.shape))
+
+
 def even_parts(rows: Array, size: int) -> list[Array]:
     """Split into parts of at most `size` that differ by at most one, so that none is short."""
     return np.array_split(rows, max(1, math.ceil(len(rows) / size)))

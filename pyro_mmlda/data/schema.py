@@ -38,6 +38,8 @@ class Schema:
         data = as_multimodal(X)
         for name in data.matrices:
             check_name("modality", name, self.kinds)
+        if not len(data):
+            raise ValueError("X has no rows.")
         data = data.select(name for name in self.kinds if name in data.matrices)
         for name, matrix in data.matrices.items():
             self._check_shape(name, matrix)

@@ -65,10 +65,6 @@ class SparseRows:
         """The row of each of `values`."""
         return torch.repeat_interleave(self.row_offsets.diff(), output_size=len(self.values))
 
-    def to_scipy(self) -> sparse.csr_array:
-        parts = self.values, self.columns, self.row_offsets
-        return sparse.csr_array(tuple(part.cpu().numpy() for part in parts), tuple(self.shape))
-
     def to_dense(self) -> Tensor:
         dense = self.values.new_zeros(self.shape)
         return dense.index_put_((self.entry_rows(), self.columns), self.values, accumulate=True)

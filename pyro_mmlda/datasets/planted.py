@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pandas as pd
 
+from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.structure import Concept
 from pyro_mmlda.datasets.dataset import Dataset
 
@@ -27,12 +28,7 @@ def make_planted(
     Concept "c0" has the modality "m0", and so on.
     """
     rng = np.random.default_rng(random_state)
-    # A check digit makes any two codes differ in two places.
-    stems = np.array(list(itertools.product(range(n_categories), repeat=max(n_concepts - 1, 1))))
-    if len(stems) < n_topics:
-        raise ValueError(f"These concepts can tell apart only {len(stems)} topics, not {n_topics}.")
-    stems = rng.permutation(stems)[:n_topics]
-    codes = np.column_stack([stems, stems.sum(1) % n_categories])
+    codes = _usual_categories(n_topics, n_categories, n_concepts, rng)
     topics = rng.permutation(n_rows) % n_topics
     X, concepts, labels = {}, {}, {}
     for concept in range(n_concepts):
@@ -43,3 +39,16 @@ def make_planted(
         concepts[f"c{concept}"] = Concept(n_categories, [f"m{concept}"])
         labels[f"c{concept}"] = categories
     return Dataset(X, concepts, n_topics, pd.DataFrame(labels | {"topic": topics}))
+
+
+def _usual_categories(
+    n_topics: int, n_categories: int, n_concepts: int, rng: np.random.Generator
+) -> Array:
+    if n_topics <= n_categories:
+        return np.column_stack([rng.permutation(n_categories) for _ in range(n_concepts)])
+    stems = np.array(list(itertools.product(range(n_categories), repeat=n_concepts - 1)))
+    if len(stems) < n_topics:
+        raise ValueError(f"These concepts can tell apart only {len(stems)} topics, not {n_topics}.")
+    stems = rng.permutation(stems)[:n_topics]
+    # A check digit makes any two codes differ in two places.
+    return np.column_stack([stems, stems.sum(1) % n_categories])

@@ -6,19 +6,23 @@ from typing import Any, ClassVar
 
 import pandas as pd
 import torch
+from pyro import poutine
 from torch import Tensor, nn
 
 from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.epochs import Epochs
-from pyro_mmlda.data.multimodal import as_multimodal
+from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.structure import Concept, check_name
 from pyro_mmlda.data.weights import WeightsOption
-from pyro_mmlda.estimators.topic_estimator import TopicEstimator
+from pyro_mmlda.estimators.bayesian import BayesianEstimator
 from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.guides.encoders import CountEncoder, RealEncoder, UserEncoder
 from pyro_mmlda.inference import importance, stages
 from pyro_mmlda.inference.elbo import Program
+from pyro_mmlda.inference.guide_draws import draw_from_guide, pareto_k
 from pyro_mmlda.inference.posterior import proportions_from
+from pyro_mmlda.inference.sampling import Draws
 from pyro_mmlda.inference.start import Start, cluster_topics
 from pyro_mmlda.inference.svi import SVILoop
 from pyro_mmlda.inference.training import Training
@@ -36,9 +40,10 @@ from pyro_mmlda.models.registered import Registered
 from pyro_mmlda.models.topics import SoftmaxTopics
 
 _N_DRAWS = 32
+_N_EXPORTED_DRAWS = 200
 
 
-class DeepMMLDA(TopicEstimator):
+class DeepMMLDA(BayesianEstimator):
     """Multilayered multimodal LDA with an amortized guide, fitted by SVI (Aoki et al.).
 
     `concepts` maps names to `Concept`s, tied together by `n_topics` topics (by default as many as
@@ -82,13 +87,17 @@ class DeepMMLDA(TopicEstimator):
     def guide_(self) -> DeepGuide:
         return self.modules_["guide"]  # type: ignore[return-value]
 
+    def pareto_k(self, X: Any) -> Array:
+        """For each row, how far the guide is from its posterior.
+
+        Below 0.5 it is close. Above 0.7 its draws miss part of the posterior, so use `nuts` where
+        the row's uncertainty matters.
+        """
+        return self._map(self._check(X), lambda batch: pareto_k(self.model_, self.guide_, batch))
+
     def _fit(self, X: Any, validation: Any) -> None:
         batcher = self._prepare_options(X)
-        held_out = None
-        if validation is not None:
-            held_out = self._batcher(self.schema_.check(validation))
-            if not len(held_out):
-                raise ValueError("validation has no rows.")
+        held_out = None if validation is None else self._batcher(self.schema_.check(validation))
         start = self._start_concepts(batcher)
         loop = SVILoop(self.model_, self.guide_, self.training)
         self._train(
@@ -200,6 +209,24 @@ class DeepMMLDA(TopicEstimator):
 
     def _categories_given(self, concept: str, theta: Tensor) -> Tensor:
         return self.model_.concept_priors(theta)[concept].mean.softmax(-1)
+
+    def _n_exported_draws(self, n_draws: int | None) -> int:
+        return n_draws or _N_EXPORTED_DRAWS
+
+    def _posterior(self, batch: Batch, n_draws: int | None, with_stats: bool) -> Draws:
+        draws = draw_from_guide(self.model_, self.guide_, batch, self._n_exported_draws(n_draws))
+        if with_stats:
+            # Not in the log_likelihood group: with point estimates, az.loo would only see the fit.
+            runs = (poutine.condition(self.model_, values) for values in draws.each(self.device_))
+            rows = [importance.row_log_likelihood(run, batch, draws.latents) for run in runs]
+            draws.stats["conditional_log_likelihood"] = torch.stack(rows)[None]
+        return draws
+
+    def _nuts_starts(self, batch: Batch, n_chains: int) -> list[dict[str, Tensor]]:
+        return self._posterior(batch, n_chains, False).each(self.device_)
+
+    def _why_no_loo(self, data: MultimodalData, refitted: bool) -> str | None:
+        return "the decoders are point estimates, so LOO would repeat the training fit"
 
     def _stock_programs(self, modules: Any) -> tuple[Program, Program]:
         return Registered("model", modules["model"]), Registered("guide", modules["guide"])

@@ -11,14 +11,15 @@ from pyro.infer.autoguide import AutoNormal, init_to_value
 from torch import Tensor, nn
 
 from pyro_mmlda.data.batch import Batch, Batcher
-from pyro_mmlda.data.multimodal import as_multimodal
+from pyro_mmlda.data.matrices import row_totals
+from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.structure import Concept
 from pyro_mmlda.data.weights import WeightsOption
-from pyro_mmlda.estimators.topic_estimator import TopicEstimator
+from pyro_mmlda.estimators.bayesian import BayesianEstimator
 from pyro_mmlda.inference import fold_in
 from pyro_mmlda.inference.chains import FIT, run_chains
 from pyro_mmlda.inference.elbo import Program
-from pyro_mmlda.inference.matching import match_draws
+from pyro_mmlda.inference.matching import match_draws, renumber
 from pyro_mmlda.inference.sampling import Draws, Sampling
 from pyro_mmlda.inference.start import Start, cluster_topics, link_frequencies
 from pyro_mmlda.models import sites
@@ -29,7 +30,7 @@ from pyro_mmlda.models.named import NamedTensors
 from pyro_mmlda.models.priors import Priors
 
 
-class GibbsMMLDA(TopicEstimator):
+class GibbsMMLDA(BayesianEstimator):
     """The original mMLDA, fitted by exact Gibbs sampling on the CPU.
 
     It starts where `DeepMMLDA` does and has the same methods, which use the posterior mean of the
@@ -41,7 +42,7 @@ class GibbsMMLDA(TopicEstimator):
     """
 
     _default_priors = Priors(alpha=0.1, alpha_c=0.1, beta=0.1, anchor=0)
-    _facts = (*TopicEstimator._facts, "draw_shape_", "training_digest_")
+    _facts = (*BayesianEstimator._facts, "draw_shape_", "training_digest_")
 
     def __init__(
         self,
@@ -74,11 +75,7 @@ class GibbsMMLDA(TopicEstimator):
         batcher = self._start(X)
         draws, history = run_chains(self.model_, batcher.whole(), self.sampling)
         best = int(draws.stats[FIT].mean(1).argmax())
-        reference = {name: values[best, -1].clone() for name, values in draws.latents.items()}
-        for _ in range(2):
-            match_draws(draws, self.structure_, reference)
-            reference = {name: values[best].mean(0) for name, values in draws.latents.items()}
-        for name, mean in reference.items():
+        for name, mean in match_draws(draws, self.model_, best).items():
             self.model_.estimates[name] = mean
         self.modules_["draws"] = NamedTensors(draws.latents | draws.stats)
         self.draw_shape_, self.history_ = list(draws.shape), pd.DataFrame(history)
@@ -126,6 +123,36 @@ class GibbsMMLDA(TopicEstimator):
 
     def _categories_given(self, concept: str, theta: Tensor) -> Tensor:
         return theta @ self.model_.estimates[sites.links(concept)]
+
+    def _n_exported_draws(self, n_draws: int | None) -> int:
+        return self.draw_shape_[0] * self.draws_.thinned(n_draws).shape[1]
+
+    def _posterior(self, batch: Batch, n_draws: int | None, with_stats: bool) -> Draws:
+        return fold_in.add_theta(self.model_, self.draws_.thinned(n_draws), batch)
+
+    def _nuts_starts(self, batch: Batch, n_chains: int) -> list[dict[str, Tensor]]:
+        # Gibbs draws lie at the simplex's very edge, where NUTS's coordinates lose all precision.
+        draws = self._posterior(batch, 1, False).each()
+        return [
+            {n: 0.99 * x + 0.01 * x.mean(-1, keepdim=True) for n, x in d.items()} for d in draws
+        ]
+
+    def _align(self, draws: Draws) -> None:
+        renumber(draws, self.model_, self.model_.estimates.as_dict())
+
+    def _why_no_loo(self, data: MultimodalData, refitted: bool) -> str | None:
+        if not refitted and data.digest() != self.training_digest_:
+            return "X is not the data that the chains were run on"
+        if self.weighting_.row_lengths or set(self.weights_.values()) != {1.0}:
+            return "the modality weights temper the posterior; fit with weights=None"
+        if not refitted and any(
+            row_totals(x, lambda v: v % 1).any() for x in data.matrices.values()
+        ):
+            return "the chains saw fractional counts rounded to tokens"
+        return None
+
+    def _row_log_likelihood(self, draws: Draws, batch: Batch) -> Tensor:
+        return fold_in.log_evidence(self.model_, draws.each(), batch).unflatten(0, draws.shape)
 
     def _point_model(self) -> Program:
         return poutine.condition(self.model_, self.model_.estimates.as_dict())

@@ -14,7 +14,7 @@ from pyro_mmlda.data.weights import WeightsOption
 from pyro_mmlda.estimators.deep import DeepMMLDA
 from pyro_mmlda.inference import stages
 from pyro_mmlda.inference.category_counts import LEAST_SHARE, Clusterings
-from pyro_mmlda.inference.clustering import View, cluster
+from pyro_mmlda.inference.clustering import cluster
 from pyro_mmlda.inference.growth import (
     ElboRule,
     EvidenceRule,
@@ -27,6 +27,7 @@ from pyro_mmlda.inference.latent_classes import LatentClasses
 from pyro_mmlda.inference.start import Start
 from pyro_mmlda.inference.svi import SVILoop
 from pyro_mmlda.inference.training import Record, Training
+from pyro_mmlda.inference.views import View
 from pyro_mmlda.models.likelihoods import LikelihoodsOption
 from pyro_mmlda.models.priors import Priors
 from pyro_mmlda.models.sticks import StickTopics

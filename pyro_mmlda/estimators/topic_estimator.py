@@ -22,6 +22,7 @@ from pyro_mmlda.data.structure import Structure, check_name, positive_integer
 from pyro_mmlda.data.weights import Weights, WeightsOption
 from pyro_mmlda.distributions.multinomial import FactorisedMultinomial
 from pyro_mmlda.estimators.base import Estimator
+from pyro_mmlda.estimators.components import Components
 from pyro_mmlda.inference.elbo import Program
 from pyro_mmlda.inference.isolation import resolve_seed, seeded
 from pyro_mmlda.models import sites
@@ -31,24 +32,6 @@ from pyro_mmlda.models.priors import Concentrations, Priors
 
 _BATCH_ROWS = 4096
 _DENSE_BATCH_ENTRIES = 1 << 24
-
-
-class Components(dict[str | tuple[str, str], Array]):
-    """Keyed by modality, or by `(concept, modality)`, which a shared modality needs."""
-
-    def __init__(self, structure: Structure, matrices: Mapping[str, Array]) -> None:
-        self._pairs = {
-            (concept, name): matrices[name][structure.category_slice(concept, name)]
-            for concept, names in structure.members.items()
-            for name in names
-        }
-        for pair, matrix in self._pairs.items():
-            self[pair if len(structure.owners(pair[1])) > 1 else pair[1]] = matrix
-
-    def __missing__(self, key: Any) -> Array:
-        if key not in self._pairs:
-            raise KeyError(f"No components for {key!r}. Use one of {list(self)}.")
-        return self._pairs[key]
 
 
 class TopicEstimator(Estimator):
@@ -129,14 +112,13 @@ class TopicEstimator(Estimator):
 
     def score_samples(self, X: Any) -> Array:
         """Each row's marginal log-likelihood, of the raw values, by importance sampling."""
-        return self._map(self._check(X), self._log_evidence)
+        data = self._check(X)
+        has_any = np.any(list(data.observed.values()), axis=0)
+        return np.where(has_any, self._map(data, self._log_evidence), 0.0)
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean of `score_samples`."""
-        scores = self.score_samples(X)
-        if not len(scores):
-            raise ValueError("X has no rows to score.")
-        return float(scores.mean())
+        return float(self.score_samples(X).mean())
 
     def perplexity(self, X: Any) -> float:
         """Per token, of a random half of each row's tokens given the other half."""

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from pyro_mmlda.inference.clustering import View, cluster, left_out_scores, refine
+from pyro_mmlda.inference.clustering import cluster, dissolve, refine, row_evidence
 from pyro_mmlda.inference.growth import Partition
+from pyro_mmlda.inference.views import View, left_out_scores
 
 LEAST_SHARE = 0.12
 """Real rows vary more than multinomials do, so that any split of them gains something. A category
@@ -30,20 +31,15 @@ class Clusterings:
 
     def smaller(self, current: Partition) -> Iterator[Partition]:
         """Without the smallest cluster."""
-        kept = torch.arange(current.size) != current.members.sum(0).argmin()
-        nearest = left_out_scores(self.views, current.members)[:, kept].argmax(1)
-        members = torch.eye(current.size - 1)[nearest] * self.present[:, None]
-        yield self._partition(refine(self.views, members))
+        smallest = int(current.members.sum(0).argmin())
+        members = dissolve(left_out_scores(self.views, current.members), current.members, smallest)
+        yield self._partition(
+            refine(self.views, members[:, torch.arange(current.size) != smallest])
+        )
 
     def _partition(self, members: Tensor) -> Partition:
-        others = members.sum(0) - members
-        log_shares = (others / others.sum(1, keepdim=True).clamp_min(1) + 1e-30).log()
         evidence = max(
-            (left_out_scores(self.views, members, smoothing) + log_shares)[self.present]
-            .logsumexp(1)
-            .double()
-            .sum()
-            .item()
+            float(row_evidence(left_out_scores(self.views, members, smoothing), members).sum())
             for smoothing in _SMOOTHINGS
         )
         # Each row chose its cluster, which flatters the others' predictions of it a little.

@@ -3,94 +3,26 @@
 The likelihood has many optima and SVI stays near the first it meets, so this decides the result.
 """
 
-from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import one_hot
 
-from pyro_mmlda.data.batch import Batch, Values
-from pyro_mmlda.data.schema import Schema
-from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.inference.isolation import numpy_generator
+from pyro_mmlda.inference.views import View, embed, left_out_scores
 from pyro_mmlda.kernels.kmeans import find_centres
-from pyro_mmlda.kernels.sparse import matmul, row_sums, transposed_matmul
-from pyro_mmlda.models.categories import SMOOTHING
 
-_POWER_STEPS = 6
 _MAX_RANK = 128
 _KMEANS_ROWS = 3000
 _EM_STEPS = 10
-
-
-@dataclass(frozen=True)
-class Counts:
-    """A modality of counts, already multiplied by its weights."""
-
-    x: SparseRows
-    observed: Tensor
-
-    def features(self) -> Values:
-        """Square roots times inverse document frequencies, in rows of unit length."""
-        x = self.x
-        n_rows_with = x.column_offsets.diff()
-        rarity = ((1 + self.observed.sum()) / (1 + n_rows_with)).log() + 0.1
-        values = x.values.sqrt() * rarity[x.columns]
-        lengths = row_sums(x, values**2).sqrt().clamp_min(1e-30)
-        return x.with_values(values / lengths[x.entry_rows()])
-
-    def scores(self, members: Tensor, smoothing: float) -> Tensor:
-        """Each row's log-likelihood under each cluster, with the row left out of its own."""
-        x, own = self.x, members.argmax(1)
-        counts = transposed_matmul(x, members) + smoothing
-        totals = counts.sum(0)
-        scores = matmul(x, (counts / totals).log())
-        own_counts = counts.take(x.columns.long() * len(totals) + own[x.entry_rows()])
-        others = (own_counts - x.values).clamp_min(smoothing)
-        lengths = row_sums(x, x.values)
-        other_totals = (totals[own] - lengths).clamp_min(smoothing * x.shape[1])
-        left_out = row_sums(x, x.values * others.log()) - lengths * other_totals.log()
-        return scores.scatter(1, own[:, None], left_out[:, None])
-
-
-@dataclass(frozen=True)
-class Reals:
-    """A modality of standardised values, zero where missing."""
-
-    x: Tensor
-    observed: Tensor
-    weights: Tensor
-
-    def features(self) -> Values:
-        return self.x / self.x.shape[1] ** 0.5
-
-    def scores(self, members: Tensor, smoothing: float) -> Tensor:
-        members = members * self.observed[:, None]
-        sizes = members.sum(0) + 1  # One imaginary row at the overall mean.
-        means = members.T @ self.x / sizes[:, None]
-        residuals = (self.x - members @ means)[self.observed]
-        scale = residuals.square().mean(0).sqrt() + 0.05
-        distances = torch.cdist(self.x / scale, means / scale) ** 2
-        distances *= 1 + members * ((sizes / (sizes - 1).clamp_min(1)) ** 2 - 1)
-        return -0.5 * distances * self.weights[:, None]
-
-
-View = Counts | Reals
-
-
-def view_of(modality: str, batch: Batch, schema: Schema) -> View:
-    x, observed, weights = (
-        batch.values[modality],
-        batch.observed[modality],
-        batch.row_weights(modality),
-    )
-    if isinstance(x, SparseRows):
-        return Counts(x.with_values(x.values * weights[x.entry_rows()]), observed)
-    if schema.kinds[modality] == "counts":
-        return Counts(SparseRows.from_dense(x * weights[:, None]), observed)
-    scale, centre = torch.std_mean(x[observed], dim=0, correction=0)
-    standard = (x - centre) / torch.where(scale > 1e-6 * centre.abs(), scale, torch.inf)
-    return Reals(standard * observed[:, None], observed, weights)
+_MAX_REPAIRS = 6
+_REPAIR_SMOOTHING = 0.5
+"""With less, merging two clusters of sparse rows would seem to cost nothing."""
+_SPARE_SHARE = 0.25
+"""A cluster may be redundant if its rows prefer it this much less than is usual."""
+_CLEAR_RATIO = 15.0
+"""How many times a split must gain what the merge that pays for it loses."""
 
 
 def cluster(views: list[View], n_clusters: int) -> Tensor:
@@ -98,38 +30,18 @@ def cluster(views: list[View], n_clusters: int) -> Tensor:
     present = torch.stack([view.observed for view in views]).any(0)
     points = embed(views, min(3 * n_clusters + 1, _MAX_RANK))
     labels = _kmeans(points, present, n_clusters)
-    members = one_hot(labels, n_clusters) * present[:, None].float()
-    return refine(views, members)
+    members = refine(views, one_hot(labels, n_clusters) * present[:, None].float())
+    for _ in range(_MAX_REPAIRS if 2 < n_clusters < present.sum() else 0):
+        if (repaired := _repair(views, points, members)) is None:
+            break
+        members = refine(views, repaired)
+    return members
 
 
-def embed(views: list[View], rank: int) -> Tensor:
-    """Principal components of the views' joined features, as rows of unit length.
-
-    Subspace iteration on the rows' Gram matrix, which is never formed. Each view is centred on its
-    observed rows, so that rows do not gather by what they lack.
-    """
-    features = [(view.features(), view.observed[:, None].float()) for view in views]
-
-    def times_gram(basis: Tensor) -> Tensor:
-        total = torch.zeros_like(basis)
-        for x, seen in features:
-            image = matmul(x, transposed_matmul(x, basis - seen * (seen.T @ basis / seen.sum())))
-            total += image - seen * (seen.T @ image / seen.sum())
-        return total
-
-    basis = torch.randn(len(views[0].observed), rank + 8)
-    for _ in range(_POWER_STEPS):
-        basis = _orthonormal(times_gram(basis))
-    variances, rotation = torch.linalg.eigh(basis.T @ times_gram(basis))
-    # Stressing the leading components, beyond their deviations, damps the noisy tail.
-    stress = variances[-rank:].clamp_min(0) ** 0.75
-    return normalize(basis @ (rotation[:, -rank:] * stress), dim=1)
-
-
-def refine(views: list[View], members: Tensor) -> Tensor:
+def refine(views: list[View], members: Tensor, n_steps: int = _EM_STEPS) -> Tensor:
     """Hard EM in which a row does not count towards its own cluster, where it would stay stuck."""
     present = members.sum(1, keepdim=True)
-    for _ in range(_EM_STEPS):
+    for _ in range(n_steps):
         scores = left_out_scores(views, members)
         moved = one_hot(scores.argmax(1), members.shape[1]) * present
         # The rows of a cluster that would vanish stay where they are.
@@ -142,17 +54,58 @@ def refine(views: list[View], members: Tensor) -> Tensor:
     return members
 
 
-def left_out_scores(views: list[View], members: Tensor, smoothing: float = SMOOTHING) -> Tensor:
-    """(rows, clusters): each row's log-likelihood under clusters made of the other rows."""
-    return torch.stack([view.scores(members, smoothing) for view in views]).sum(0)
+def row_evidence(scores: Tensor, members: Tensor) -> Tensor:
+    """Each row's log-likelihood under the mixture of clusters that the other rows make."""
+    others = members.sum(0) - members
+    log_shares = (others / others.sum(1, keepdim=True).clamp_min(1) + 1e-30).log()
+    return (scores + log_shares).logsumexp(1).double() * members.sum(1)
 
 
-def _orthonormal(basis: Tensor) -> Tensor:
-    """Several times quicker than QR on a tall matrix. Directions that are not there are dropped."""
-    precise = basis.double()
-    variances, rotation = torch.linalg.eigh(precise.T @ precise)
-    scales = torch.where(variances > 1e-10 * variances[-1], variances.rsqrt(), 0.0)
-    return basis @ (rotation * scales).float()
+def dissolve(scores: Tensor, members: Tensor, cluster: int) -> Tensor:
+    """Empty a cluster, by giving its rows to their next best."""
+    scores = scores.index_fill(1, torch.tensor(cluster), -torch.inf)
+    moved = one_hot(scores.argmax(1), members.shape[1]).float()
+    return torch.where(members[:, [cluster]] > 0, moved, members)
+
+
+def _repair(views: list[View], points: Tensor, members: Tensor) -> Tensor | None:
+    """Spend a nearly redundant cluster on splitting another, if that is clearly better.
+
+    k-means would rather halve a large class than notice a small one. Close calls are left to it,
+    since real classes are not multinomials and the likelihood judges them less well.
+    """
+    score = partial(left_out_scores, views, smoothing=_REPAIR_SMOOTHING)
+    scores = score(members)
+    best_two = scores.topk(2).values
+    margins = (best_two[:, 0] - best_two[:, 1]) @ members
+    spare = int(margins.argmin())
+    if margins[spare] > _SPARE_SHARE * margins.mean():
+        return None
+    merged = dissolve(scores, members, spare)
+    without = row_evidence(score(merged), merged)
+    cost = (row_evidence(scores, members) - without).sum().clamp_min(1)
+    halves = refine(views, _halve(points, merged), n_steps=3)
+    gains = (row_evidence(score(halves), halves) - without) @ merged.double()
+    parent = int(gains.argmax())
+    if gains[parent] < _CLEAR_RATIO * cost:
+        return None
+    leaving = halves[:, members.shape[1] + parent] > 0
+    merged[leaving] = torch.eye(members.shape[1])[spare]
+    return merged
+
+
+def _halve(points: Tensor, members: Tensor) -> Tensor:
+    """Split every cluster by a 2-means that begins at its centre and its farthest point."""
+
+    def centres(of: Tensor) -> Tensor:
+        return of.T @ points / of.sum(0).clamp_min(1)[:, None]
+
+    inner = centres(members)
+    outer = points[(torch.cdist(points, inner) * members).argmax(0)]
+    for _ in range(3):
+        far = members * (torch.cdist(points, outer) < torch.cdist(points, inner))
+        inner, outer = centres(members - far), centres(far)
+    return torch.cat([members - far, far], 1)
 
 
 def _kmeans(points: Tensor, present: Tensor, n_clusters: int) -> Tensor:

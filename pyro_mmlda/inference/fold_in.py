@@ -4,24 +4,27 @@ import math
 from collections.abc import Mapping, Sequence
 
 import torch
+from scipy import sparse
 from torch import Tensor
 from torch.distributions import Dirichlet
 
-from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.data.batch import Batch, as_scipy
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.distributions import MixtureMultinomial
+from pyro_mmlda.distributions.multinomial import log_coefficient
 from pyro_mmlda.inference.isolation import numpy_generator
 from pyro_mmlda.inference.sampling import Draws
 from pyro_mmlda.inference.sweeps import Sweeper
-from pyro_mmlda.kernels.sparse import SMALLEST_PROBABILITY, matmul, products_at
+from pyro_mmlda.kernels.sparse import SMALLEST_PROBABILITY, matmul, mixture_log_kernel, products_at
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.base import Proportions
 from pyro_mmlda.models.dirichlet import DirichletModel
 
 _EM_STEPS = 40
-_BURN_IN_SWEEPS = 20
 _SWEEPS_PER_DRAW = 10
-_PROPOSAL_PARTS = 32
+_PROPOSAL_CHAINS = 4
+_SHRINKAGES = 1.0, 0.4, 1.0, 0.15, 1.0, 0.4, 1.0, 0.0
+"""One sweep's Dirichlet is narrower than the posterior, so some count only a part of the tokens."""
 _DRAWS_PER_PART = 4
 
 
@@ -41,8 +44,10 @@ def fold_in(model: DirichletModel, batch: Batch) -> Proportions:
             for concept, slope in slopes.items()
         )
         theta = _normalise(theta * top_slope + model.priors.alpha)
-    own = {concept: _normalise(below[concept] * (slope + 1)) for concept, slope in slopes.items()}
-    return {**own, model.top: theta}
+    own: Proportions = {
+        concept: _normalise(below[concept] * (slope + 1)) for concept, slope in slopes.items()
+    }
+    return own | {model.top: theta}
 
 
 def log_likelihoods(
@@ -60,7 +65,8 @@ def log_likelihoods(
 
 def add_theta(model: DirichletModel, draws: Draws, batch: Batch) -> Draws:
     """Draws of psi and phi, joined by the rows' theta from sweeps in which those stay fixed."""
-    sweeper, name = _settled_sweeper(model, batch), sites.proportions(model.top)
+    sweeper, name = Sweeper(model, batch, numpy_generator()), sites.proportions(model.top)
+    sweeper.settle()
     thetas = []
     for values in draws.each():
         sweeper.set_parameters(values)
@@ -80,27 +86,34 @@ def log_evidence(
     All candidate values of psi and phi share the draws, so their differences carry little noise.
     """
     batch, alpha = batch.unweighted(), model.priors.alpha
-    sweeper, parts = _settled_sweeper(model, batch), []
-    for part in range(_PROPOSAL_PARTS):
-        sweeper.sweep_rows()
-        # One sweep's Dirichlet is narrower than the posterior, so every other one is widened.
-        parts.append(alpha + torch.from_numpy(sweeper.top_counts()) * (0.4 if part % 2 else 1.0))
+    sweeper, parts = Sweeper(model, batch, numpy_generator()), []
+    for _ in range(_PROPOSAL_CHAINS):
+        sweeper.settle()
+        for shrinkage in _SHRINKAGES:
+            sweeper.sweep_rows()
+            parts.append(alpha + shrinkage * torch.from_numpy(sweeper.top_counts()))
     proposal = Dirichlet(torch.stack(parts).double())
     prior = Dirichlet(torch.full((model.n_top,), alpha, dtype=torch.float64))
     log_normaliser = proposal.log_prob(prior.mean) - (proposal.concentration - 1) @ prior.mean.log()
+    # Side by side, the modalities take one product for each theta and candidate.
+    x = SparseRows.from_scipy(
+        sparse.hstack([as_scipy(x) for x in batch.values.values()], "csr"), model.origin.dtype
+    )
+    features = [
+        torch.cat([f[m].T for m in batch.values]).to(model.origin).T
+        for f in map(model.features, candidates)
+    ]
     total = torch.full((len(candidates), len(batch)), -torch.inf, dtype=torch.float64)
     for _ in range(_DRAWS_PER_PART):
         thetas = proposal.sample()
         log_parts = torch.einsum("srk,prk->spr", thetas.log(), proposal.concentration - 1)
-        log_q = (log_parts + log_normaliser).logsumexp(1) - math.log(_PROPOSAL_PARTS)
-        for theta, log_ratio in zip(
-            thetas.to(model.origin), prior.log_prob(thetas) - log_q, strict=True
-        ):
-            terms = [
-                sum(log_likelihoods(model, theta, c, batch).values(), log_ratio) for c in candidates
-            ]
-            total = total.logaddexp(torch.stack(terms))
-    return total - math.log(_PROPOSAL_PARTS * _DRAWS_PER_PART)
+        log_q = (log_parts + log_normaliser).logsumexp(1) - math.log(len(parts))
+        log_ratios = prior.log_prob(thetas) - log_q
+        for theta, log_ratio in zip(thetas.to(model.origin), log_ratios, strict=True):
+            kernels = torch.stack([mixture_log_kernel(x, theta, matrix) for matrix in features])
+            total = total.logaddexp(kernels + log_ratio)
+    coefficients = torch.stack([log_coefficient(x) for x in batch.values.values()]).sum(0)
+    return total + coefficients - math.log(len(parts) * _DRAWS_PER_PART)
 
 
 def _slopes(model: DirichletModel, below: Proportions, batch: Batch) -> dict[str, Tensor]:
@@ -119,13 +132,6 @@ def _slopes(model: DirichletModel, below: Proportions, batch: Batch) -> dict[str
         for concept in owners:
             slopes[concept] += slope[:, structure.category_slice(concept, name)]
     return slopes
-
-
-def _settled_sweeper(model: DirichletModel, batch: Batch) -> Sweeper:
-    sweeper = Sweeper(model, batch, numpy_generator())
-    for _ in range(_BURN_IN_SWEEPS):
-        sweeper.sweep_rows()
-    return sweeper
 
 
 def _normalise(rows: Tensor) -> Tensor:

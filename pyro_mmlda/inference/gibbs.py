@@ -11,8 +11,6 @@ from pyro_mmlda.inference.isolation import numpy_generator
 from pyro_mmlda.inference.sweeps import Sweeper
 from pyro_mmlda.models.dirichlet import DirichletModel
 
-_SETTLING_SWEEPS = 5
-
 
 class GibbsKernel(MCMCKernel):
     """For `pyro.infer.MCMC(kernel, num_samples, transforms={}).run(batch)`.
@@ -31,7 +29,7 @@ class GibbsKernel(MCMCKernel):
     ) -> None:
         self.model, self.thinning = model, thinning
         self.dispersion, self.n_threads = dispersion, n_threads
-        self.cleanup()
+        self._initial_params: dict[str, Tensor] | None = None
 
     def setup(self, warmup_steps: int, batch: Batch) -> None:
         self.sweeper = Sweeper(self.model, batch, numpy_generator(), self.n_threads)
@@ -43,8 +41,7 @@ class GibbsKernel(MCMCKernel):
             }
         )
         # Theta begins uniform, and must not drag the start away before it has settled.
-        for _ in range(_SETTLING_SWEEPS):
-            self.sweeper.sweep_rows()
+        self.sweeper.settle()
         self._initial_params = self.sweeper.state()
 
     def sample(self, params: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
@@ -54,7 +51,7 @@ class GibbsKernel(MCMCKernel):
         return self.sweeper.state()
 
     def cleanup(self) -> None:
-        self._initial_params: dict[str, Tensor] | None = None
+        self._initial_params = None
 
     def logging(self) -> OrderedDict[str, str]:
         return OrderedDict()

@@ -2,88 +2,97 @@
 
 import copy
 import math
+from collections.abc import Container
 from dataclasses import replace
+from typing import Any
 
-import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import Delta
+from pyro.distributions import Delta, TorchDistribution
 from pyro.distributions.util import scale_and_mask
+from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
-from torch.distributions import biject_to
+from torch.nn.functional import one_hot
 
 from pyro_mmlda.data.batch import Batch
-from pyro_mmlda.inference.elbo import Program, Sites, is_per_row, trace_sites
-from pyro_mmlda.inference.posterior import SharedNoise
+from pyro_mmlda.distributions import DiagonalNormal
+from pyro_mmlda.inference.elbo import Program, Sites, is_per_row, random_sites, trace_sites
+from pyro_mmlda.inference.posterior import SharedNoise, is_normal
 from pyro_mmlda.inference.svi import SVILoop
 from pyro_mmlda.inference.training import Training
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.named import Named
 
 _REFINING_STEPS = 80
-_REFINING_RATE = 0.15
+_REFINING_RATE = 0.12
 
 
 class _RowNormals(nn.Module):
-    """A normal for each row. Every dimension may follow the row's largest, as a softmax needs."""
+    """A normal for each row, over one site."""
 
+    first: Tensor
     leader: Tensor
 
-    def __init__(self, loc: Tensor, scale: Tensor) -> None:
+    def __init__(self, q: TorchDistribution) -> None:
         super().__init__()
-        self.loc, self.log_scale = nn.Parameter(loc.clone()), nn.Parameter(scale.log())
-        self.following = nn.Parameter(torch.zeros_like(loc))
-        self.register_buffer("leader", torch.zeros_like(loc).scatter(1, loc.argmax(1, True), 1))
+        self.loc, self.log_scale = nn.Parameter(q.mean.clone()), nn.Parameter(q.stddev.log())
+        # How far it follows the guide's mean, as that moves with the latents above.
+        self.following = nn.Parameter(torch.ones_like(q.mean))
+        # How far each dimension moves with the largest, since a softmax fixes only differences.
+        self.coupling = nn.Parameter(torch.zeros_like(q.mean))
+        self.register_buffer("first", q.mean)
+        self.register_buffer("leader", one_hot(q.mean.argmax(1), q.mean.shape[1]).to(q.mean))
 
-    def forward(self) -> tuple[Tensor, Tensor]:
-        """A draw and its log-density. All rows share the noise, so none depends on another."""
-        noise = torch.randn_like(self.loc[0])
-        steps = self.log_scale.exp() * noise
-        lead = (steps * self.leader).sum(1, keepdim=True)
-        draw = self.loc + steps + self.following * (1 - self.leader) * lead
-        log_density = -(0.5 * (noise**2 + math.log(2 * math.pi)) + self.log_scale).sum(1)
-        return draw, log_density
+    def forward(self, q: TorchDistribution) -> Delta:
+        """A draw, with its log-density."""
+        shift, others = q.mean - self.first, 1 - self.leader
+        steps = self.log_scale.exp() * torch.randn_like(self.loc)
+        steps = steps + self.coupling * others * (steps * self.leader).sum(1, True)
+        draw = self.loc + self.following * shift + steps
+        # With the parameters detached here, the gradient's noise dies away near the posterior.
+        steps = draw - self.loc.detach() - self.following.detach() * shift
+        steps = steps - self.coupling.detach() * others * (steps * self.leader).sum(1, True)
+        normal = DiagonalNormal(torch.zeros_like(steps), self.log_scale.detach().exp())
+        return Delta(draw, normal.log_prob(steps), event_dim=1)
+
+
+class _Substitute(Messenger):
+    def __init__(self, normals: Named[_RowNormals]) -> None:
+        super().__init__()
+        self.normals = dict(normals.items())
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["name"] in self.normals:
+            msg["fn"] = self.normals[msg["name"]](msg["fn"])
 
 
 class RefinedGuide(nn.Module):
-    """Free parameters for one batch's rows, which begin at an amortized guide's answer."""
+    """An amortized guide whose normal sites have free parameters for each of one batch's rows."""
 
-    def __init__(self, model: Program, guide: Program, batch: Batch) -> None:
+    def __init__(self, guide: Program, batch: Batch) -> None:
         super().__init__()
         with torch.no_grad(), SharedNoise():
-            model_sites, guide_sites = trace_sites(model, guide, batch)
-        latents = {name: site for name, site in model_sites.items() if not site["is_observed"]}
-        local = {name: site for name, site in latents.items() if is_per_row(site)}
-        self.globals = {name: latents[name]["value"] for name in latents if name not in local}
-        self.transforms = {name: biject_to(site["fn"].support) for name, site in local.items()}
-        self.shapes, normals = {}, {}
-        for name, site in local.items():
-            loc = self.transforms[name].inv(site["value"])
-            self.shapes[name] = loc.shape
-            q = guide_sites[name]["fn"]
-            is_real = loc is site["value"] and not isinstance(q, Delta)
-            scale = q.stddev if is_real else torch.full_like(loc, 0.3)
-            normals[name] = _RowNormals(loc.reshape(len(batch), -1), scale.reshape(len(batch), -1))
-        self.normals = Named(normals)
+            found = random_sites(poutine.trace(guide).get_trace(batch))
+        self.normals = Named(
+            {
+                name: _RowNormals(site["fn"])
+                for name, site in found.items()
+                if is_per_row(site) and is_normal(site["fn"]) and site["fn"].event_dim == 1
+            }
+        )
+        # Wrapped, so that it is no submodule and the loop leaves it in evaluation mode.
+        self.guide = _Substitute(self.normals)(guide)
 
     def forward(self, batch: Batch) -> None:
-        for name, value in self.globals.items():
-            pyro.sample(name, Delta(value, event_dim=value.dim()))
-        with sites.rows_plate(batch):
-            for name, normal in self.normals.items():
-                draw, log_density = normal()
-                draw = draw.reshape(self.shapes[name])
-                value = self.transforms[name](draw)
-                stretch = self.transforms[name].log_abs_det_jacobian(draw, value)
-                log_density = log_density - stretch.reshape(len(batch), -1).sum(1)
-                pyro.sample(name, Delta(value, log_density, event_dim=value.dim() - 1))
+        self.guide(batch)
 
 
-def refine(model: nn.Module, guide: Program, batch: Batch) -> RefinedGuide:
+def refine(model: nn.Module, guide: nn.Module, batch: Batch) -> RefinedGuide:
     """Fit each row's posterior more closely than an encoder, trained on other rows, can."""
     batch = replace(batch, n_total=len(batch))
-    fixed = poutine.block(copy.deepcopy(model).requires_grad_(False), hide=["parameter_prior"])
-    refined = RefinedGuide(model, guide, batch)
+    model, guide = copy.deepcopy(nn.ModuleList([model, guide])).requires_grad_(False)
+    refined = RefinedGuide(guide, batch)
+    fixed = poutine.block(model, hide=[sites.PARAMETER_PRIOR])
     loop = SVILoop(fixed, refined, Training(learning_rate=_REFINING_RATE))
     for step in range(_REFINING_STEPS):
         loop.step(batch, min(1.0, 1.5 * (1 - step / _REFINING_STEPS)))
@@ -101,11 +110,18 @@ def log_weights(model: Program, guide: Program, batch: Batch, n_draws: int) -> T
     return torch.stack(draws)
 
 
-def log_evidence(model: nn.Module, guide: Program, batch: Batch, n_draws: int = 128) -> Tensor:
+def log_evidence(model: nn.Module, guide: nn.Module, batch: Batch, n_draws: int = 128) -> Tensor:
     """(rows,): the log marginal likelihood of the raw values. It errs on the low side."""
     batch = batch.unweighted()
     weights = log_weights(model, refine(model, guide, batch), batch, n_draws)
     return weights.logsumexp(0) - math.log(n_draws)
+
+
+@torch.no_grad()
+def row_log_likelihood(model: Program, batch: Batch, latents: Container[str]) -> Tensor:
+    """(rows,): the raw log-likelihood under a model that is conditioned on its `latents`."""
+    found = random_sites(poutine.trace(model).get_trace(batch.unweighted()))
+    return row_log_density({name: site for name, site in found.items() if name not in latents})
 
 
 def row_log_density(found: Sites) -> Tensor:

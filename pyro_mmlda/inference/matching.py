@@ -6,13 +6,24 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.inference.sampling import Draws
 from pyro_mmlda.models import sites
+from pyro_mmlda.models.dirichlet import DirichletModel
 
 
-def match_draws(draws: Draws, structure: Structure, reference: Mapping[str, Tensor]) -> None:
-    """Renumber each draw of the Dirichlet model, in place, to lie closest to `reference`."""
+def match_draws(draws: Draws, model: DirichletModel, chain: int) -> dict[str, Tensor]:
+    """Renumber all draws of the Dirichlet model, in place, like one chain's. Returns its mean."""
+    reference = {name: values[chain, -1].clone() for name, values in draws.latents.items()}
+    # One draw is a noisy reference, so the second round uses the mean that the first one gives.
+    for _ in range(2):
+        renumber(draws, model, reference)
+        reference = {name: values[chain].mean(0) for name, values in draws.latents.items()}
+    return reference
+
+
+def renumber(draws: Draws, model: DirichletModel, reference: Mapping[str, Tensor]) -> None:
+    """Renumber each draw, in place, to lie closest to `reference`."""
+    structure = model.structure
     for draw in draws.each():
         for concept, modalities in structure.members.items():
             parts = [
@@ -25,22 +36,12 @@ def match_draws(draws: Draws, structure: Structure, reference: Mapping[str, Tens
                 draw[name][:] = draw[name][:, order]
         if structure.n_topics:
             # Topics are compared by psi phi, which the data identifies even where psi is free.
-            ours, theirs = topic_features(reference, structure), topic_features(draw, structure)
+            ours, theirs = model.features(reference), model.features(draw)
             order = _best_order([(ours[name], theirs[name]) for name in ours])
             for name in map(sites.links, structure.members):
                 draw[name][:] = draw[name][order]
             if (name := sites.proportions()) in draw:
                 draw[name][:] = draw[name][:, order]
-
-
-def topic_features(values: Mapping[str, Tensor], structure: Structure) -> dict[str, Tensor]:
-    """For each modality, (..., topics, features): psi times phi."""
-    products = {}
-    for modality in structure.widths:
-        links = [values[sites.links(concept)] for concept in structure.owners(modality)]
-        product = torch.cat(links, -1) @ values[sites.components(modality)] / len(links)
-        products[sites.topic_features(modality)] = product
-    return products
 
 
 def _best_order(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from pyro import poutine
-from pyro.distributions import Normal
+from pyro.distributions import Independent, Normal
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 
@@ -14,6 +14,10 @@ from pyro_mmlda.inference.elbo import Program
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.base import Proportions
 from pyro_mmlda.models.deep import DeepModel
+
+
+def is_normal(fn: Any) -> bool:
+    return isinstance(fn.base_dist if isinstance(fn, Independent) else fn, DiagonalNormal | Normal)
 
 
 class SharedNoise(Messenger):
@@ -28,7 +32,7 @@ class SharedNoise(Messenger):
             return
         fn = msg["fn"]
         msg["value"] = fn.mean
-        if self.n_draws and isinstance(getattr(fn, "base_dist", fn), DiagonalNormal | Normal):
+        if self.n_draws and is_normal(fn):
             noise = torch.randn(self.n_draws // 2, 1, *fn.event_shape).to(fn.mean)
             msg["value"] = fn.mean + fn.stddev * torch.cat([noise, -noise])
 

@@ -1,8 +1,10 @@
 """The options of MCMC, and its result."""
 
+import math
 from dataclasses import dataclass, field
 from numbers import Integral
 
+import torch
 from torch import Tensor
 
 from pyro_mmlda.data.structure import positive_integer
@@ -43,11 +45,18 @@ class Draws:
         n_chains, n_draws = next(iter(self.latents.values())).shape[:2]
         return n_chains, n_draws
 
-    def each(self) -> list[dict[str, Tensor]]:
-        """Every draw, chain after chain, as views."""
+    def thinned(self, n_draws: int | None) -> "Draws":
+        """At most this many evenly spaced draws of each chain, ending with the last."""
+        step = math.ceil(self.shape[1] / (n_draws or self.shape[1]))
+        kept = slice((self.shape[1] - 1) % step, None, step)
+        latents, stats = ({n: x[:, kept] for n, x in d.items()} for d in (self.latents, self.stats))
+        return Draws(self.method, latents, stats)
+
+    def each(self, device: torch.device | None = None) -> list[dict[str, Tensor]]:
+        """Every draw, chain after chain, as views unless they change device."""
         n_chains, n_draws = self.shape
         return [
-            {name: values[chain, draw] for name, values in self.latents.items()}
+            {name: values[chain, draw].to(device) for name, values in self.latents.items()}
             for chain in range(n_chains)
             for draw in range(n_draws)
         ]

@@ -11,7 +11,8 @@ from torch import Tensor
 from pyro_mmlda.data.batch import CPU, Batch, Batcher
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.data.structure import Structure
-from pyro_mmlda.inference.clustering import Counts, View, cluster, view_of
+from pyro_mmlda.inference.clustering import cluster
+from pyro_mmlda.inference.views import Counts, View, view_of
 from pyro_mmlda.kernels.sparse import transposed_matmul
 from pyro_mmlda.models.categories import SMOOTHING, Categories
 from pyro_mmlda.models.priors import Concentrations

@@ -18,6 +18,7 @@ from pyro_mmlda.inference.isolation import one_thread, seeded
 from pyro_mmlda.inference.progress import progress_bar
 from pyro_mmlda.inference.schedule import Schedule
 from pyro_mmlda.inference.training import Record, Training
+from pyro_mmlda.models.sites import PARAMETER_PRIOR
 
 _DEFAULTS = {
     "max_epochs": 1000,
@@ -135,7 +136,7 @@ class SVILoop:
         with seeded(0, epochs.batcher.device):
             names, readings = _read((len(b), elbo_terms(self.model, self.guide, b)) for b in epochs)
         means = dict(zip(names, readings.sum(0).tolist(), strict=True))
-        return means["loss"] + means.get("factor/parameter_prior", 0.0)
+        return means["loss"] + means.get(f"factor/{PARAMETER_PRIOR}", 0.0)
 
     def _find_parameters(self, batch: Batch) -> None:
         """Add new parameters to the optimiser, which keeps its state for the others."""

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from pyro_mmlda.data.batch import Batch, even_parts
+from pyro_mmlda.data.batch import Batch, as_scipy, even_parts
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.kernels.assignments import assign
 from pyro_mmlda.models import sites
@@ -23,6 +23,7 @@ Arrays: TypeAlias = dict[str, Array]
 
 _BLOCK_ENTRIES = 60_000
 _MAX_BLOCKS = 32
+_SETTLING_SWEEPS = 10
 
 
 class _Block:
@@ -119,9 +120,19 @@ class Sweeper:
             counted = list(pool.map(work, shares))
         return {name: np.sum([counts[name] for counts in counted], 0) for name in self.columns}
 
-    def sweep(self) -> None:
-        for name, counts in self.sweep_rows().items():
+    def settle(self) -> None:
+        """Begin theta afresh, and let it reach the posterior under the present psi and phi."""
+        for block in self.blocks:
+            block.theta[:] = 1 / self.model.n_top
+        for _ in range(_SETTLING_SWEEPS):
+            self.sweep_rows()
+
+    def sweep(self) -> Arrays:
+        """Draw everything once. Returns the counts behind psi and phi, transposed."""
+        counted = self.sweep_rows()
+        for name, counts in counted.items():
             self.columns[name] = _dirichlet(counts + self.model.concentrations[name], 0, self.rng)
+        return counted
 
     def top_counts(self) -> Array:
         """(rows, topics): how many tokens the last sweep gave to each."""
@@ -140,8 +151,7 @@ class Sweeper:
 
 
 def _tokens(modality: str, batch: Batch, rng: np.random.Generator) -> sparse.csr_array:
-    x = batch.values[modality]
-    counts = sparse.csr_array(x.numpy()) if isinstance(x, torch.Tensor) else x.to_scipy()
+    counts = as_scipy(batch.values[modality])
     weights = np.repeat(batch.row_weights(modality).double().numpy(), np.diff(counts.indptr))
     rounded = np.floor(counts.data * weights + rng.random(counts.nnz)).astype(np.int64)
     tokens = sparse.csr_array((rounded, counts.indices, counts.indptr), counts.shape, copy=True)

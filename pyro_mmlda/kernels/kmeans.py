@@ -10,7 +10,7 @@ import numpy as np
 
 from pyro_mmlda.data.matrices import Array
 
-_SWAPS_PER_CLUSTER = 5
+_MAX_SWAPS = 120
 _MAX_PASSES = 30
 _DISTANCE_BUDGET = 12_000_000
 """Swaps stop after this many point-to-centre distances, so that large inputs stay quick."""
@@ -21,7 +21,7 @@ def find_centres(points: Array, n_clusters: int, rng: np.random.Generator) -> Ar
     centres = points[rng.choice(len(points), n_clusters, replace=False)]
     errors = np.empty(len(points))
     passes = _settle(points, centres, errors)
-    for _ in range(_SWAPS_PER_CLUSTER * (n_clusters + 4)):
+    for _ in range(_MAX_SWAPS):
         if passes * len(points) * n_clusters > _DISTANCE_BUDGET:
             break
         cumulative = errors.cumsum()

@@ -68,7 +68,7 @@ class DeepModel(TopicModel):
     def parameter_prior(self) -> None:
         terms = [likelihood.log_prior() for _, likelihood in self.likelihoods.items()]
         if present := [term for term in terms if term is not None]:
-            pyro.factor("parameter_prior", torch.stack(present).sum())
+            pyro.factor(sites.PARAMETER_PRIOR, torch.stack(present).sum())
 
     def _centred_normal(self, size: int, scale: float) -> TorchDistribution:
         return DiagonalNormal(self.origin.expand(size), self.origin + scale)

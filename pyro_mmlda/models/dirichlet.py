@@ -45,6 +45,10 @@ class DirichletModel(TopicModel):
             name: pyro.sample(name, self._dirichlet(value, self.estimates[name].shape).to_event(1))
             for name, value in self.concentrations.items()
         }
+        if self.structure.n_topics:
+            # The data identifies these products even where it leaves psi and phi free.
+            for modality, product in self.features(drawn).items():
+                pyro.deterministic(sites.topic_features(modality), product, event_dim=2)
         with sites.rows_plate(batch):
             prior = self._dirichlet(self.priors.alpha, (self.n_top,))
             proportions = self.spread(pyro.sample(sites.proportions(self.top), prior), drawn)
@@ -61,6 +65,14 @@ class DirichletModel(TopicModel):
             concept: torch.einsum("...k,...kl->...l", theta, drawn[sites.links(concept)])
             for concept in below
         }
+
+    def features(self, drawn: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """For each modality, the matrix that takes theta to feature probabilities: psi phi."""
+        products = {name: drawn[sites.components(name)] for name in self.structure.widths}
+        if not self.structure.n_topics:
+            return products
+        links: Proportions = {name: drawn[sites.links(name)] for name in self.structure.members}
+        return {name: self.mix(name, links) @ phi for name, phi in products.items()}
 
     def _dirichlet(self, concentration: float, shape: tuple[int, ...]) -> dist.Dirichlet:
         return dist.Dirichlet((self.origin + concentration).expand(shape))

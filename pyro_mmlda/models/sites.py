@@ -6,6 +6,7 @@ from torch import Tensor
 from pyro_mmlda.data.batch import Batch
 
 ROWS = "rows"
+PARAMETER_PRIOR = "parameter_prior"
 
 
 def latent(concept: str | None = None) -> str:

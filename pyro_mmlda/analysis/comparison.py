@@ -1,0 +1,67 @@
+"""Ranking fits on rows that none of them has seen."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+
+from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.data.multimodal import as_multimodal
+from pyro_mmlda.data.schema import Schema
+
+_STACKING_STEPS = 500
+
+
+class Scored(Protocol):
+    schema_: Schema
+
+    def score_samples(self, X: Any) -> Array: ...
+
+
+def compare(fits: Mapping[str, Scored], held_out: Any) -> pd.DataFrame:
+    """A table like that of `az.compare`, best first.
+
+    `elpd` is the sum of the rows' marginal log-likelihoods and `se` its standard error. `elpd_diff`
+    is the shortfall from the best fit, `dse` its standard error, and `weight` is by stacking.
+    """
+    data = as_multimodal(held_out)
+    if not fits or len(data) < 2:
+        raise ValueError(f"compare needs fits and 2 rows, but has {len(fits)} and {len(data)}.")
+    _check_comparable(fits, list(data.matrices))
+    scores = pd.DataFrame({name: fit.score_samples(data) for name, fit in fits.items()})
+    scores = scores[scores.sum().sort_values(ascending=False, kind="stable").index]
+    shortfalls = scores.rsub(scores.iloc[:, 0], axis=0)
+    columns = {
+        "rank": range(len(fits)),
+        "elpd": scores.sum(),
+        "elpd_diff": shortfalls.sum(),
+        "weight": _stacking_weights(scores.to_numpy()),
+        "se": scores.std() * np.sqrt(len(data)),
+        "dse": shortfalls.std() * np.sqrt(len(data)),
+    }
+    return pd.DataFrame(columns, index=scores.columns)
+
+
+def _check_comparable(fits: Mapping[str, Scored], modalities: list[str]) -> None:
+    for name, fit in fits.items():
+        if not hasattr(fit, "score_samples") or not hasattr(fit, "schema_"):
+            raise ValueError(f"{name!r} is not a fitted topic model, so it has no likelihood.")
+    for modality in modalities:
+        kinds = {name: fit.schema_.kinds.get(modality) for name, fit in fits.items()}
+        if len(set(kinds.values())) > 1:
+            raise ValueError(
+                f"The fits treat modality {modality!r} differently: {kinds}. Tokens are scored "
+                "given their row's total, counts with it, and real values by a density, so the "
+                "numbers cannot be compared. Leave that modality out of held_out."
+            )
+
+
+def _stacking_weights(scores: Array) -> Array:
+    """The mixture of the fits that predicts the rows best, by EM."""
+    densities = softmax(scores, axis=1)
+    weights = np.full(scores.shape[1], 1 / scores.shape[1])
+    for _ in range(_STACKING_STEPS):
+        weights = weights * (densities / (densities @ weights)[:, None]).mean(0)
+    return weights

@@ -1,0 +1,167 @@
+"""Draws of any model, as ArviZ data."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from pyro import poutine
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.data.structure import check_name
+from pyro_mmlda.inference.elbo import Program, Sites, is_per_row
+from pyro_mmlda.inference.sampling import Draws
+
+Group: TypeAlias = dict[str, Tensor]
+
+GROUPS = (
+    "posterior",
+    "prior",
+    "posterior_predictive",
+    "log_likelihood",
+    "observed_data",
+    "sample_stats",
+)
+MAX_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Names for the dimensions that follow chain, draw and row, and the labels along each."""
+
+    dims: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    coords: Mapping[str, Any] = field(default_factory=dict)
+
+
+def resolve_groups(groups: Iterable[str] | None) -> list[str]:
+    chosen = list(GROUPS if groups is None else [groups] if isinstance(groups, str) else groups)
+    for group in chosen:
+        check_name("group", group, GROUPS)
+    return chosen
+
+
+def check_size(
+    model: Program, probe: Batch, n_rows: int, n_draws: int, groups: Sequence[str], max_bytes: int
+) -> None:
+    """Refuse an export that is too large, judging from a run on the few rows of `probe`."""
+    unobserved, observed = (
+        sum(
+            np.prod(site["fn"].shape()) * (n_rows / len(probe) if is_per_row(site) else 1)
+            for site in found.values()
+        )
+        for found in _sites(model, probe)
+    )
+    n_numbers = {
+        # The draws are made whether they are exported or not.
+        "posterior": n_draws * unobserved,
+        "prior": n_draws * unobserved * ("prior" in groups),
+        "posterior_predictive": n_draws * observed * ("posterior_predictive" in groups),
+        "observed_data": observed * ("observed_data" in groups),
+    }
+    itemsize = next(iter(probe.totals.values())).element_size()
+    if (size := sum(n_numbers.values()) * itemsize) > max_bytes:
+        parts = ", ".join(f"{g} {n * itemsize / 1e6:,.0f} MB" for g, n in n_numbers.items() if n)
+        raise MemoryError(
+            f"This export takes {size / 1e6:,.0f} MB ({parts}), over max_bytes={max_bytes}. "
+            "Ask for fewer groups, rows or draws, or raise max_bytes."
+        )
+
+
+@torch.no_grad()
+def to_arviz(
+    model: Program,
+    batch: Batch,
+    draws: Draws,
+    groups: Iterable[str] | None = None,
+    *,
+    labels: Labels | None = None,
+    row_log_likelihood: Tensor | None = None,
+    max_bytes: int = MAX_BYTES,
+) -> Any:
+    """`InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1.
+
+    There is a log_likelihood group only if it is given, as (chains, draws, rows). The sites'
+    own log-probabilities condition on each row's latents, and would mislead `az.loo`.
+    """
+    chosen, each = resolve_groups(groups), draws.each(batch.rows.device)
+    check_size(model, batch, len(batch), len(each), chosen, max_bytes)
+    unobserved, observed = _sites(model, batch)
+    found: dict[str, Group] = {}
+    if "posterior" in chosen:
+        runs = (poutine.condition(model, values) for values in each)
+        found["posterior"] = _collect(runs, batch, unobserved, draws.shape)
+    if "prior" in chosen:
+        found["prior"] = _collect([model] * len(each), batch, unobserved, (1, len(each)))
+    if "posterior_predictive" in chosen:
+        runs = (poutine.condition(poutine.uncondition(model), values) for values in each)
+        found["posterior_predictive"] = _collect(runs, batch, observed, draws.shape)
+    if "log_likelihood" in chosen and row_log_likelihood is not None:
+        found["log_likelihood"] = {"x": row_log_likelihood}
+    if "observed_data" in chosen:
+        found["observed_data"] = {name: site["value"].to_dense() for name, site in observed.items()}
+    if "sample_stats" in chosen and draws.stats:
+        found["sample_stats"] = draws.stats
+    per_row = {name for name, site in (unobserved | observed).items() if is_per_row(site)}
+    per_row |= {"x"} | {name for name, values in draws.stats.items() if values.dim() > 2}
+    return _tree(found, per_row, labels or Labels(), draws.method)
+
+
+@torch.no_grad()
+def _sites(model: Program, batch: Batch) -> tuple[Sites, Sites]:
+    """The latent and deterministic sites, and the observed ones. Factors are neither."""
+    unobserved: Sites = {}
+    observed: Sites = {}
+    for name, site in poutine.trace(model).get_trace(batch).nodes.items():
+        if site["type"] == "sample" and not site_is_subsample(site):
+            if not site["is_observed"] or site["infer"].get("_deterministic"):
+                unobserved[name] = site
+            elif not site["infer"].get("is_auxiliary"):
+                observed[name] = site
+    return unobserved, observed
+
+
+def _collect(runs: Iterable[Program], batch: Batch, wanted: Sites, shape: tuple[int, int]) -> Group:
+    group: Group = {}
+    for position, run in enumerate(runs):
+        nodes = poutine.trace(run).get_trace(batch).nodes
+        for name in wanted:
+            value, mask = nodes[name]["value"], nodes[name]["mask"]
+            if isinstance(mask, Tensor):  # A missing row is zeros, as it is in the observed data.
+                value = value * mask.reshape(mask.shape + (1,) * nodes[name]["fn"].event_dim)
+            if name not in group:
+                group[name] = torch.empty(*shape, *value.shape, dtype=value.dtype)
+            group[name][divmod(position, shape[1])] = value
+    return group
+
+
+def _tree(groups: Mapping[str, Group], per_row: set[str], labels: Labels, method: str) -> Any:
+    import arviz
+    import xarray
+
+    datasets = {}
+    for group, variables in groups.items():
+        arrays = {}
+        for name, values in variables.items():
+            dims = [] if group == "observed_data" else ["chain", "draw"]
+            dims += ["row"] * (name in per_row)
+            n_left = values.dim() - len(dims)
+            named = labels.dims.get(name, ())
+            dims += named if len(named) == n_left else [f"{name}_dim_{n}" for n in range(n_left)]
+            coords = {
+                d: labels.coords.get(d, np.arange(n))
+                for d, n in zip(dims, values.shape, strict=True)
+            }
+            safe = {_safe(dim): along for dim, along in coords.items()}
+            arrays[_safe(name)] = xarray.DataArray(values.cpu().numpy(), safe, list(safe))
+        attributes = {"inference_library": "pyro_mmlda", "inference_method": method}
+        datasets[group] = xarray.Dataset(arrays, attrs=attributes)
+    tree = xarray.DataTree.from_dict(datasets)
+    return arviz.from_datatree(tree) if hasattr(arviz, "from_datatree") else tree
+
+
+def _safe(name: str) -> str:
+    """netCDF reads a slash as a path. Its look-alike keeps distinct names distinct."""
+    return name.replace("/", "\N{DIVISION SLASH}")

@@ -1,0 +1,40 @@
+"""Which concept a word is about."""
+
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.special import rel_entr
+
+from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
+from pyro_mmlda.data.schema import Schema
+from pyro_mmlda.data.structure import Structure, check_name
+
+
+class Categorising(Protocol):
+    schema_: Schema
+    structure_: Structure
+
+    def predict(self, X: Any, concept: str | None = None) -> Array: ...
+
+
+def ground_words(fit: Categorising, X: Any, words: str) -> pd.DataFrame:
+    """(words, concepts): the mutual information, in nats, between a word's being said in a row and
+    the row's category.
+
+    The categories come from the other modalities, so that no word explains itself.
+    """
+    data = fit.schema_.check(as_multimodal(X))
+    check_name("modality", words, data.matrices)
+    data = data[data.observed[words]]
+    others = MultimodalData(data, observed={words: np.zeros(len(data), dtype=bool)})
+    said = sparse.csr_array(data.matrices[words] > 0).astype(float)
+    information = {}
+    for concept, size in fit.structure_.n_categories.items():
+        members = np.eye(size)[fit.predict(others, concept)] / max(len(data), 1)
+        shares, with_word = members.sum(0), said.T @ members
+        joint = np.stack([with_word, np.maximum(shares - with_word, 0)])
+        information[concept] = rel_entr(joint, joint.sum(2, keepdims=True) * shares).sum((0, 2))
+    return pd.DataFrame(information, index=fit.schema_.columns.get(words)).clip(lower=0)

@@ -1,0 +1,122 @@
+"""Modalities as the start sees them: features to embed, and scores under clusters."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from pyro_mmlda.data.batch import Batch, Values
+from pyro_mmlda.data.schema import Schema
+from pyro_mmlda.data.sparse_rows import SparseRows
+from pyro_mmlda.kernels.sparse import matmul, row_sums, transposed_matmul
+from pyro_mmlda.models.categories import SMOOTHING
+
+_POWER_STEPS = 6
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A modality of counts, already multiplied by its weights."""
+
+    x: SparseRows
+    observed: Tensor
+
+    def features(self) -> Values:
+        """Square roots times inverse document frequencies, in rows of unit length."""
+        x = self.x
+        n_rows_with = x.column_offsets.diff()
+        rarity = ((1 + self.observed.sum()) / (1 + n_rows_with)).log() + 0.1
+        values = x.values.sqrt() * rarity[x.columns]
+        lengths = row_sums(x, values**2).sqrt().clamp_min(1e-30)
+        return x.with_values(values / lengths[x.entry_rows()])
+
+    def scores(self, members: Tensor, smoothing: float) -> Tensor:
+        """Each row's log-likelihood under each cluster, with the row left out of its own."""
+        x, own = self.x, members.argmax(1)
+        counts = transposed_matmul(x, members) + smoothing
+        totals = counts.sum(0)
+        scores = matmul(x, (counts / totals).log())
+        own_counts = counts.take(x.columns.long() * len(totals) + own[x.entry_rows()])
+        others = (own_counts - x.values).clamp_min(smoothing)
+        lengths = row_sums(x, x.values)
+        other_totals = (totals[own] - lengths).clamp_min(smoothing * x.shape[1])
+        left_out = row_sums(x, x.values * others.log()) - lengths * other_totals.log()
+        return scores.scatter(1, own[:, None], left_out[:, None])
+
+
+@dataclass(frozen=True)
+class Reals:
+    """A modality of standardised values, zero where missing."""
+
+    x: Tensor
+    observed: Tensor
+    weights: Tensor
+
+    def features(self) -> Values:
+        return self.x / self.x.shape[1] ** 0.5
+
+    def scores(self, members: Tensor, smoothing: float) -> Tensor:
+        members = members * self.observed[:, None]
+        sizes = members.sum(0) + 1  # One imaginary row at the overall mean.
+        means = members.T @ self.x / sizes[:, None]
+        residuals = (self.x - members @ means)[self.observed]
+        scale = residuals.square().mean(0).sqrt() + 0.05
+        distances = torch.cdist(self.x / scale, means / scale) ** 2
+        distances *= 1 + members * ((sizes / (sizes - 1).clamp_min(1)) ** 2 - 1)
+        return -0.5 * distances * self.weights[:, None]
+
+
+View = Counts | Reals
+
+
+def view_of(modality: str, batch: Batch, schema: Schema) -> View:
+    x, observed, weights = (
+        batch.values[modality],
+        batch.observed[modality],
+        batch.row_weights(modality),
+    )
+    if isinstance(x, SparseRows):
+        return Counts(x.with_values(x.values * weights[x.entry_rows()]), observed)
+    if schema.kinds[modality] == "counts":
+        return Counts(SparseRows.from_dense(x * weights[:, None]), observed)
+    scale, centre = torch.std_mean(x[observed], dim=0, correction=0)
+    standard = (x - centre) / torch.where(scale > 1e-6 * centre.abs(), scale, torch.inf)
+    return Reals(standard * observed[:, None], observed, weights)
+
+
+def left_out_scores(views: list[View], members: Tensor, smoothing: float = SMOOTHING) -> Tensor:
+    """(rows, clusters): each row's log-likelihood under clusters made of the other rows."""
+    return torch.stack([view.scores(members, smoothing) for view in views]).sum(0)
+
+
+def embed(views: list[View], rank: int) -> Tensor:
+    """Principal components of the views' joined features, as rows of unit length.
+
+    Subspace iteration on the rows' Gram matrix, which is never formed. Each view is centred on its
+    observed rows, so that rows do not gather by what they lack.
+    """
+    features = [(view.features(), view.observed[:, None].float()) for view in views]
+
+    def times_gram(basis: Tensor) -> Tensor:
+        total = torch.zeros_like(basis)
+        for x, seen in features:
+            image = matmul(x, transposed_matmul(x, basis - seen * (seen.T @ basis / seen.sum())))
+            total += image - seen * (seen.T @ image / seen.sum())
+        return total
+
+    basis = torch.randn(len(views[0].observed), rank + 8)
+    for _ in range(_POWER_STEPS):
+        basis = _orthonormal(times_gram(basis))
+    variances, rotation = torch.linalg.eigh(basis.T @ times_gram(basis))
+    # Stressing the leading components, beyond their deviations, damps the noisy tail.
+    stress = variances[-rank:].clamp_min(0) ** 0.75
+    return normalize(basis @ (rotation[:, -rank:] * stress), dim=1)
+
+
+def _orthonormal(basis: Tensor) -> Tensor:
+    """Several times quicker than QR on a tall matrix. Directions that are not there are dropped."""
+    precise = basis.double()
+    variances, rotation = torch.linalg.eigh(precise.T @ precise)
+    scales = torch.where(variances > 1e-10 * variances[-1], variances.rsqrt(), 0.0)
+    return basis @ (rotation * scales).float()
