@@ -30,7 +30,7 @@ from pyro_mmlda import (
 )
 from pyro_mmlda.cca import gcca_objective
 from pyro_mmlda.datasets import make_smart_house
-from pyro_mmlda.estimators.aligned import AlignedMMLDA
+from pyro_mmlda.estimators.aligned import AlignedGuide, AlignedMMLDA
 
 Views = dict[str, np.ndarray]
 Row = dict[str, Any]
@@ -213,8 +213,18 @@ def fit_speed(data: Path) -> Iterator[Row]:
     )
 
 
+class UnalignedGuide(AlignedGuide):
+    strength = 0.0
+
+
+class Control(AlignedMMLDA):
+    """Any factor in a guide makes the loop sample its KL terms. This has that effect alone."""
+
+    guide_class = UnalignedGuide
+
+
 def alignment(data: Path) -> Iterator[Row]:
-    """Deep-mMLDA's accuracy with and without the GCCA factor, over 10 seeds."""
+    """Deep-mMLDA's accuracy with and without the GCCA factor: mean (standard error) of 10 seeds."""
 
     def accuracies(kind: type[DeepMMLDA], inputs: int, seed: int) -> Row:
         house = make_smart_house(inputs=inputs, random_state=seed)
@@ -226,13 +236,10 @@ def alignment(data: Path) -> Iterator[Row]:
         }
 
     for inputs in (4, 9):
-        plain, aligned = (
-            pd.DataFrame(accuracies(kind, inputs, seed) for seed in range(10))
-            for kind in (DeepMMLDA, AlignedMMLDA)
-        )
-        yield {"inputs": inputs, "figure": "DeepMMLDA"} | plain.mean().to_dict()
-        yield {"inputs": inputs, "figure": "AlignedMMLDA"} | aligned.mean().to_dict()
-        yield {"inputs": inputs, "figure": "s.e. of difference"} | (aligned - plain).sem().to_dict()
+        for kind in (DeepMMLDA, Control, AlignedMMLDA):
+            runs = pd.DataFrame(accuracies(kind, inputs, seed) for seed in range(10))
+            cells = {name: f"{runs[name].mean():.3f} ({runs[name].sem():.3f})" for name in runs}
+            yield {"inputs": inputs, "model": kind.__name__} | cells
 
 
 PARTS = {

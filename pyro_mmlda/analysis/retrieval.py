@@ -42,8 +42,6 @@ class Index:
         """The `k` gallery rows nearest to each query row, or all if there are fewer."""
         k = min(positive_integer("k", k), len(self))
         vectors, present = self._embed(query)
-        if not len(present):
-            raise ValueError("The query has no rows.")
         if not present.all():
             raise ValueError(
                 f"Row {present.argmin()} of the query has no observed view. Give it one or drop it."

@@ -31,10 +31,10 @@ class RowMetric:
         self._scales = scales * weights.sum().sqrt()
 
     def apply(self, matrix: Tensor) -> Tensor:
-        return self._inverse_root(self._scales * matrix)
+        return self._inverse_root(self._scales * matrix).to(matrix.dtype)
 
     def apply_transposed(self, matrix: Tensor) -> Tensor:
-        return self._scales * self._inverse_root(matrix)
+        return (self._scales * self._inverse_root(matrix.double())).to(matrix.dtype)
 
     def gram(self, blocks: Iterable[Tensor]) -> Tensor:
         """`Y'Y` for `Y = F H`, from consecutive blocks of H's rows."""

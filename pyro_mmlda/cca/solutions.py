@@ -31,12 +31,14 @@ class GCCASolution:
             observed = paired(observed)
             self._masks, n_rows = observed.unbind(1), int(observed.any(1).sum())
             self._metric = RowMetric(observed, views[0].new_tensor(weights, dtype=torch.float64))
-        penalty = ridge * max(n_rows - 1, 1)
-        self._views = [whiten(v, penalty, m) for v, m in zip(views, self._masks, strict=True)]
+        penalty, dtype = ridge * max(n_rows - 1, 1), working_dtype(views)
+        self._views = [
+            whiten(v, penalty, dtype, m) for v, m in zip(views, self._masks, strict=True)
+        ]
         scaled = zip(self._views, weights, strict=True)
         joined = torch.cat([view.scores * math.sqrt(weight) for view, weight in scaled], 1)
         self._joined = joined if self._metric is None else self._metric.apply(joined)
-        values, self._directions = _top_eigen(self._joined, n_components, working_dtype(views[0]))
+        values, self._directions = _top_eigen(self._joined, n_components)
         self.values = values.clamp(0, sum(weights))
         """Lambda, largest first."""
 
@@ -60,7 +62,9 @@ class DCCASolution:
     """Eq. 11-17: the singular value decomposition `T = U D V'` of two whitened views' product."""
 
     def __init__(self, views: Sequence[Tensor], n_components: int, ridge: float) -> None:
-        self._views = [whiten(view, ridge * (len(view) - 1)) for view in views]
+        self._views = [
+            whiten(view, ridge * (len(view) - 1), working_dtype(views)) for view in views
+        ]
         product = self._views[0].scores.T @ self._views[1].scores
         left, values, right = torch.linalg.svd(product.nan_to_num(), full_matrices=False)
         self._directions = left[:, :n_components], right[:n_components].T
@@ -77,15 +81,15 @@ class DCCASolution:
         ]
 
 
-def _top_eigen(matrix: Tensor, n: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _top_eigen(matrix: Tensor, n: int) -> tuple[Tensor, Tensor]:
     """The top eigenvalues and vectors of `matrix' matrix`, through the smaller Gram matrix."""
     wide = matrix.shape[1] > matrix.shape[0]
-    tall = (matrix.T if wide else matrix).to(dtype)
+    tall = matrix.T if wide else matrix
     gram = tall.T @ tall
     values, vectors = torch.linalg.eigh(gram.nan_to_num())
-    values, vectors = values[-n:].flip(0).double(), vectors[:, -n:].flip(1).double()
+    values, vectors = values[-n:].flip(0), vectors[:, -n:].flip(1)
     if wide:
-        alive = values > len(gram) * torch.finfo(dtype).eps
+        alive = values > len(gram) * torch.finfo(gram.dtype).eps
         vectors = matrix.T @ (vectors * values.rsqrt().where(alive, 0))
     return _unless_diverged(values, gram), vectors
 

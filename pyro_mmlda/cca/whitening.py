@@ -1,6 +1,7 @@
 """Centring and whitening one view, at any scale and any rank."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,10 @@ _LEAST_JITTER = {torch.float64: 1e-12, torch.float32: 1e-7}
 
 
 class Whitened(NamedTuple):
-    """A centred view H as `scores = H A`, where `A'(H'H + penalty I)A = I`. All is float64."""
+    """A centred view H as `scores = H A`, where `A'(H'H + penalty I)A = I`.
+
+    A is found in float64. The scores are well conditioned, so they return to `dtype`.
+    """
 
     scores: Tensor
     cholesky: Tensor
@@ -20,10 +24,13 @@ class Whitened(NamedTuple):
 
     def loadings(self, directions: Tensor) -> Tensor:
         """`A @ directions`: the weights on H's columns that give `scores @ directions`."""
-        return solve_triangular(self.cholesky.T, directions, upper=True) / self.units[:, None]
+        solved = solve_triangular(self.cholesky.T, directions.double(), upper=True)
+        return (solved / self.units[:, None]).to(directions.dtype)
 
 
-def whiten(view: Tensor, penalty: float, observed: Tensor | None = None) -> Whitened:
+def whiten(
+    view: Tensor, penalty: float, dtype: torch.dtype, observed: Tensor | None = None
+) -> Whitened:
     """Whiten a (rows, columns) view on its observed rows. The others score 0."""
     # Shifting by a row first leaves a constant column exactly 0, which its mean may not.
     origin = view[0] if observed is None else view[observed.byte().argmax()]
@@ -34,12 +41,13 @@ def whiten(view: Tensor, penalty: float, observed: Tensor | None = None) -> Whit
     centred /= units
     gram = centred.T @ centred
     squares = gram.diagonal()
-    squares *= 1 + _LEAST_JITTER[working_dtype(view)]
+    squares *= 1 + _LEAST_JITTER[working_dtype([view])]
     squares += (math.sqrt(penalty) / units).square()
     squares.masked_fill_(squares == 0, 1)
     # No error is raised for NaN, so that a diverging fit is reported as such by its loop.
     cholesky = torch.linalg.cholesky_ex(gram).L
-    return Whitened(solve_triangular(cholesky.T, centred, upper=True, left=False), cholesky, units)
+    scores = solve_triangular(cholesky.T, centred, upper=True, left=False)
+    return Whitened(scores.to(dtype), cholesky, units)
 
 
 def centre(matrix: Tensor, observed: Tensor | None) -> Tensor:
@@ -50,6 +58,6 @@ def centre(matrix: Tensor, observed: Tensor | None) -> Tensor:
     return (matrix - matrix.sum(0) / observed.sum().clamp_min(1)) * observed[:, None]
 
 
-def working_dtype(view: Tensor) -> torch.dtype:
-    """The precision that suffices once a view is whitened, and so well conditioned."""
-    return torch.promote_types(view.dtype, torch.float32)
+def working_dtype(views: Sequence[Tensor]) -> torch.dtype:
+    """The views' own precision, but never half, in which nothing can be decomposed."""
+    return torch.float64 if any(view.dtype == torch.float64 for view in views) else torch.float32

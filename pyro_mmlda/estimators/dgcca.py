@@ -49,7 +49,7 @@ _RECIPES = {
     ),
     "partner": _Recipe(wide_network, ridge=0.1, noise=0.15, weight_decay=1.0),
 }
-_TRAINING = {"max_epochs": 500, "learning_rate": 0.01, "patience": 24, "tolerance": 0.0}
+_TRAINING = {"max_epochs": 500, "learning_rate": 0.01, "patience": 24, "tolerance": 1e-4}
 _BATCH_ROWS = 200
 _ROWS_PER_OUTPUT = 6
 _REFERENCE_BATCHES = 4

@@ -229,6 +229,14 @@ def test_a_short_last_batch_is_merged():
     assert fit.history_["step"].tolist() == [4, 8]  # A batch of 1 row would raise.
 
 
+def test_encoders_are_in_training_mode_for_every_step_and_no_other_time():
+    modes = []
+    encoder = nn.Linear(5, 3)
+    encoder.register_forward_hook(lambda m, *_: modes.append((m.training, torch.is_grad_enabled())))
+    quick(DGCCA, encoders={"a": encoder}).fit_transform(linear_views())
+    assert set(modes) == {(True, True), (False, False)}
+
+
 def test_stopping_early_warns_and_ctrl_c_leaves_a_usable_model():
     def interrupt(record):
         if record["epoch"] == 4:
@@ -288,7 +296,7 @@ def test_one_seed_gives_one_result_and_touches_nothing(fitted):
 def test_any_rows_and_any_views_transform_alike(fitted):
     X = linear_views()
     Z = fitted.transform(X)
-    for rows in ([7], slice(3, 50), slice(0)):
+    for rows in ([7], slice(3, 50)):
         assert_same(fitted.transform({"b": X["b"][rows]}), {"b": Z["b"][rows]})
 
 

@@ -150,6 +150,17 @@ def test_any_scale(objective, dtype, scale):
     assert 0 <= ridged <= value and all(gradient.isfinite().all() for gradient in gradients)
 
 
+@pytest.mark.parametrize("n_rows", [10, 40])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
+def test_lower_precisions_follow_float64(n_rows, dtype, tolerance):
+    views, mask = [view.to(dtype) for view in related_views(n_rows)], random_mask(n_rows)
+    found, expected = (
+        value_and_gradients(gcca_objective, given, 2, ridge=0.01, observed=mask)
+        for given in (views, [view.double() for view in views])
+    )
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0, check_dtype=False)
+
+
 def test_a_weight_of_zero_drops_the_view():
     views, mask = related_views(), random_mask(40)
     value, gradients = value_and_gradients(
