@@ -12,6 +12,7 @@ from pyro_mmlda.analysis.retrieval_metrics import (
     recall_at_k,
 )
 from pyro_mmlda.data.bag_of_features import BagOfFeatures
+from pyro_mmlda.data.mapped import open_mapped, save_mapped
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.readers import read_matrix, read_modalities
 from pyro_mmlda.data.structure import Concept
@@ -59,11 +60,13 @@ __all__ = [
     "matched_accuracy",
     "mean_average_precision",
     "nmi",
+    "open_mapped",
     "plots",
     "read_matrix",
     "read_modalities",
     "recall_at_k",
     "run_nuts",
+    "save_mapped",
     "to_arviz",
     "topic_coherence",
     "topic_diversity",

@@ -108,7 +108,10 @@ def test_a_whole_model_keeps_the_loop_nuts_and_the_export():
     exact_mean, exact_scale = y.sum() / 100, 0.2
     fit_svi(mean_model, mean_guide, y, Training(250, 32, 0.02, early_stopping=False))
     batch = as_batch(y)
-    for draws in draw_from_guide(mean_model, mean_guide, batch), run_nuts(mean_model, batch):
+    for draws in (
+        draw_from_guide(mean_model, mean_guide, batch),
+        run_nuts(mean_model, batch, Sampling(draws=300)),
+    ):
         data = to_arviz(mean_model, batch, draws)
         assert data.posterior["mean"].mean() == pytest.approx(exact_mean, abs=0.08)
         assert data.posterior["mean"].std() == pytest.approx(exact_scale, abs=0.05)

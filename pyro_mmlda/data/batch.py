@@ -59,7 +59,12 @@ class Batch:
         return replace(self, weights=dict.fromkeys(self.weights, 1.0))
 
     def to(self, device: torch.device) -> "Batch":
-        return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), self)
+        def move(tensor: Tensor) -> Tensor:
+            # From pinned memory the copy runs beside the host, which need not wait for it.
+            pinned = device.type == "cuda" and tensor.is_cpu
+            return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=pinned)
+
+        return pytree.tree_map_only(Tensor, move, self)
 
 
 torch.export.register_dataclass(SparseRows)
@@ -77,6 +82,8 @@ class Batcher:
     dtype: torch.dtype = torch.float32
     sparse: bool = True
     """Whether tokens become `SparseRows`. Stock Pyro tools need dense tensors."""
+    n_total: int | None = None
+    """The size of the data set that the rows stand for, if they are only a part of it."""
 
     def __len__(self) -> int:
         return len(self.data)
@@ -95,7 +102,9 @@ class Batcher:
             observed[name] = torch.from_numpy(self.data.observed[name][rows])
             totals[name] = self._tensor(total)
             weights[name] = self._weight(name, total)
-        batch = Batch(values, observed, totals, weights, torch.from_numpy(rows), len(self))
+        batch = Batch(
+            values, observed, totals, weights, torch.from_numpy(rows), self.n_total or len(self)
+        )
         return batch if self.device == CPU else batch.to(self.device)
 
     def whole(self) -> Batch:

@@ -1,11 +1,13 @@
 """Passes over the data in minibatches."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 
-from pyro_mmlda.data.batch import Batch, Batcher, even_parts
+from pyro_mmlda.data import processes
+from pyro_mmlda.data.batch import CPU, Batch, Batcher, even_parts
 from pyro_mmlda.data.matrices import Array
 
 _MAX_KEPT_ENTRIES = {"cpu": 16_000_000, "cuda": 250_000_000}
@@ -16,25 +18,41 @@ class Epochs:
     """Each iteration is one pass in random order, in batches whose sizes differ by at most one.
 
     Data that fits is dealt into batches once, and they stay on the device. Otherwise, or with
-    `redeal`, each pass deals new batches and holds only one at a time.
+    `redeal`, each pass deals new batches and holds only the next two. Several processes, seeded
+    alike, each take a batch of their own rows in every step.
     """
 
     def __init__(self, batcher: Batcher, batch_size: int, redeal: bool = False) -> None:
         self.batcher, self.batch_size = batcher, batch_size
         parts = self._deal()
         self._n_batches = len(parts)
-        fits = batcher.n_entries() <= _MAX_KEPT_ENTRIES.get(batcher.device.type, 0)
-        keep = len(parts) == 1 or (fits and not redeal)
-        self._kept = [batcher.take(rows) for rows in parts] if keep else None
+        limit = _MAX_KEPT_ENTRIES.get(batcher.device.type, 0) * processes.count()
+        keep = len(parts) == 1 or (batcher.n_entries() <= limit and not redeal)
+        self.kept = [batcher.take(rows) for rows in parts] if keep else None
 
     def __len__(self) -> int:
         return self._n_batches
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._kept is None:
+        """The order is drawn at once, so later random numbers cannot change it."""
+        if self.kept is not None:
+            return map(self.kept.__getitem__, torch.randperm(len(self)).tolist())
+        if self.batcher.device == CPU:
             return map(self.batcher.take, self._deal())
-        return (self._kept[position] for position in torch.randperm(len(self)).tolist())
+        return self._prefetched(self._deal())
+
+    def _prefetched(self, parts: list[Array]) -> Iterator[Batch]:
+        """The host cuts the next batch while the device works on this one."""
+        with ThreadPoolExecutor(1) as host:
+            upcoming = host.submit(self.batcher.take, parts[0])
+            for rows in parts[1:]:
+                ready, upcoming = upcoming, host.submit(self.batcher.take, rows)
+                yield ready.result()
+            yield upcoming.result()
 
     def _deal(self) -> list[Array]:
-        order = torch.randperm(len(self.batcher)).numpy()
-        return [np.sort(rows) for rows in even_parts(order, self.batch_size)]
+        order, n_processes = torch.randperm(len(self.batcher)).numpy(), processes.count()
+        parts = even_parts(order, self.batch_size * n_processes)
+        if len(parts[-1]) < n_processes:
+            raise ValueError(f"{n_processes} processes cannot share {len(parts[-1])} rows.")
+        return [np.sort(rows[processes.rank() :: n_processes]) for rows in parts]

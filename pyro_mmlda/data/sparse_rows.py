@@ -67,4 +67,4 @@ class SparseRows:
 
     def to_dense(self) -> Tensor:
         dense = self.values.new_zeros(self.shape)
-        return dense.index_put_((self.entry_rows(), self.columns), self.values, accumulate=True)
+        return dense.index_put_((self.entry_rows(), self.columns), self.values)

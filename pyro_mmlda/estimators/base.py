@@ -5,6 +5,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from numbers import Integral
 from typing import Any, Self
 
 import pandas as pd
@@ -13,9 +14,12 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
+from pyro_mmlda.data import processes
+from pyro_mmlda.data.multimodal import as_multimodal
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import check_name
 from pyro_mmlda.estimators import storage
+from pyro_mmlda.estimators.checkpoint import CheckpointFile
 from pyro_mmlda.inference.isolation import isolated, resolve_device, resolve_seed
 
 
@@ -28,15 +32,32 @@ class Estimator(BaseEstimator):
     history_: pd.DataFrame
     modules_: nn.ModuleDict
     device_: torch.device
+    checkpoint_: CheckpointFile | None
+    """Present only during `fit`."""
 
-    def fit(self, X: Any, y: Any = None, *, validation: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        validation: Any = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+    ) -> Self:
         """Learn from `X`; `y` is ignored. If this fails, an earlier fit stays whole.
 
-        With `validation` rows, their loss decides when to stop and which epoch to keep.
+        With `validation` rows, their loss decides when to stop and which epoch to keep. With a
+        `checkpoint` file, the same call resumes a fit that was killed, and ends as it would have.
         """
-        fitted = self._blank()
+        fitted, data = self._blank(), as_multimodal(X)
+        seeded = isinstance(getattr(self, "random_state", None), Integral)
+        if checkpoint is not None and not (hasattr(self, "training") and seeded):
+            raise ValueError("A checkpoint needs a fit by SVI, and an integer random_state.")
+        if hasattr(self, "training"):
+            fitted._join_processes(len(data), seeded)
+        fitted.checkpoint_ = None if checkpoint is None else CheckpointFile(checkpoint)
         with fitted._isolated():
-            fitted._fit(X, validation)
+            fitted._fit(data, validation)
+        del fitted.checkpoint_
         self.__dict__ = fitted.__dict__
         return self
 
@@ -76,6 +97,17 @@ class Estimator(BaseEstimator):
         blank.seed_ = resolve_seed(getattr(self, "random_state", 0))
         blank.device_ = resolve_device(getattr(self, "device", "cpu"))
         return blank
+
+    def _join_processes(self, n_rows: int, seeded: bool) -> None:
+        """Under `torchrun` all processes train one model, so they must agree on what it is."""
+        processes.join(self.device_)
+        calls = processes.gather((self.seed_, n_rows))
+        self.seed_ = calls[0][0]
+        if len({(seed if seeded else None, size) for seed, size in calls}) > 1:
+            raise ValueError(
+                "Every process must be given the whole of X and the same random_state. "
+                "Each then trains on its own share of the rows."
+            )
 
     def _isolated(self) -> AbstractContextManager[None]:
         return isolated(self.seed_, self.device_)

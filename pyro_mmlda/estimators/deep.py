@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import pandas as pd
 import torch
@@ -21,10 +22,11 @@ from pyro_mmlda.guides.encoders import CountEncoder, RealEncoder, UserEncoder
 from pyro_mmlda.inference import importance, stages
 from pyro_mmlda.inference.elbo import Program
 from pyro_mmlda.inference.guide_draws import draw_from_guide, pareto_k
+from pyro_mmlda.inference.isolation import isolated, resolve_seed
 from pyro_mmlda.inference.posterior import proportions_from
 from pyro_mmlda.inference.sampling import Draws
 from pyro_mmlda.inference.start import Start, cluster_topics
-from pyro_mmlda.inference.svi import SVILoop
+from pyro_mmlda.inference.svi import DEFAULTS, SVILoop
 from pyro_mmlda.inference.training import Training
 from pyro_mmlda.models.base import Proportions
 from pyro_mmlda.models.categories import Categories
@@ -40,6 +42,7 @@ from pyro_mmlda.models.registered import Registered
 from pyro_mmlda.models.topics import SoftmaxTopics
 
 _N_DRAWS = 32
+_PARTIAL_STEPS = 30
 _N_EXPORTED_DRAWS = 200
 
 
@@ -87,6 +90,32 @@ class DeepMMLDA(BayesianEstimator):
     def guide_(self) -> DeepGuide:
         return self.modules_["guide"]  # type: ignore[return-value]
 
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Learn from more rows, without the earlier ones. The first call is `fit`.
+
+        The categories and topics keep their numbers. The rows move them in proportion to their
+        share of all rows so far, so the first call should hold some of every category.
+        """
+        if not hasattr(self, "modules_"):
+            return self.fit(X)
+        data, updated = self._check(X), copy.copy(self)
+        updated.modules_ = copy.deepcopy(self.modules_)
+        n_rows = len(data) + int(next(iter(self.category_sizes_.values())).sum())
+        options = self.training.with_defaults(**DEFAULTS)
+        options = replace(options, learning_rate=(options.learning_rate or 0) * len(data) / n_rows)
+        with isolated(resolve_seed([self.seed_, n_rows]), self.device_):
+            loop = SVILoop(updated.model_, updated.guide_, options)
+            loop.n_epochs, loop.n_steps = map(int, self.history_[["epoch", "step"]].max().fillna(0))
+            epochs = self._epochs(replace(self._batcher(data), n_total=n_rows))
+            loop.run_steps(epochs, max(_PARTIAL_STEPS, 2 * len(epochs)), "partial")
+        updated.history_ = pd.concat([self.history_, pd.DataFrame(loop.history)], ignore_index=True)
+        updated.modules_.zero_grad()
+        updated._count_categories(data)
+        for concept, sizes in self.category_sizes_.items():
+            updated.category_sizes_[concept] += sizes
+        self.__dict__ = updated.__dict__
+        return self
+
     def pareto_k(self, X: Any) -> Array:
         """For each row, how far the guide is from its posterior.
 
@@ -99,7 +128,9 @@ class DeepMMLDA(BayesianEstimator):
         batcher = self._prepare_options(X)
         held_out = None if validation is None else self._batcher(self.schema_.check(validation))
         start = self._start_concepts(batcher)
-        loop = SVILoop(self.model_, self.guide_, self.training)
+        loop = SVILoop(
+            self.model_, self.guide_, self.training, self._is_built_in(), self.checkpoint_
+        )
         self._train(
             loop, start, self._epochs(batcher), None if held_out is None else self._epochs(held_out)
         )
@@ -183,6 +214,15 @@ class DeepMMLDA(BayesianEstimator):
         # Each step also updates every parameter, which larger batches repay on large data.
         automatic = min(max(512, len(batcher) // 24), self._batch_rows())
         return Epochs(batcher, self.training.batch_size or automatic)
+
+    def _is_built_in(self) -> bool:
+        return (
+            all(
+                type(part).__module__.startswith(("pyro_mmlda.", "torch."))
+                for part in self.modules_.modules()
+            )
+            and not self.encoders
+        )
 
     def _dense_width(self) -> int:
         return sum(

@@ -56,7 +56,10 @@ def write(
     header = json.dumps({"version": FORMAT_VERSION, "description": _encode(description)})
     # Copies, since safetensors refuses tensors that share memory.
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    content = safetensors.torch.save(copies, {_HEADER_KEY: header})
+    write_atomically(path, safetensors.torch.save(copies, {_HEADER_KEY: header}))
+
+
+def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     target = Path(path).resolve()
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:

@@ -17,9 +17,9 @@ from torch.nn.functional import one_hot
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.distributions import DiagonalNormal
 from pyro_mmlda.inference.elbo import Program, Sites, is_per_row, random_sites, trace_sites
+from pyro_mmlda.inference.gradients import gradients
+from pyro_mmlda.inference.optimiser import Optimiser
 from pyro_mmlda.inference.posterior import SharedNoise, is_normal
-from pyro_mmlda.inference.svi import SVILoop
-from pyro_mmlda.inference.training import Training
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.named import Named
 
@@ -80,7 +80,7 @@ class RefinedGuide(nn.Module):
                 if is_per_row(site) and is_normal(site["fn"]) and site["fn"].event_dim == 1
             }
         )
-        # Wrapped, so that it is no submodule and the loop leaves it in evaluation mode.
+        # Wrapped, so that it is no submodule and stays as it is.
         self.guide = _Substitute(self.normals)(guide)
 
     def forward(self, batch: Batch) -> None:
@@ -93,9 +93,11 @@ def refine(model: nn.Module, guide: nn.Module, batch: Batch) -> RefinedGuide:
     model, guide = copy.deepcopy(nn.ModuleList([model, guide])).requires_grad_(False)
     refined = RefinedGuide(guide, batch)
     fixed = poutine.block(model, hide=[sites.PARAMETER_PRIOR])
-    loop = SVILoop(fixed, refined, Training(learning_rate=_REFINING_RATE))
+    optimiser = Optimiser(_REFINING_RATE, weight_decay=0.0)
+    optimiser.find_parameters(fixed, refined, batch)
     for step in range(_REFINING_STEPS):
-        loop.step(batch, min(1.0, 1.5 * (1 - step / _REFINING_STEPS)))
+        found = gradients(fixed, refined, batch, optimiser.parameters)
+        optimiser.step(found.of_parameters, min(1.0, 1.5 * (1 - step / _REFINING_STEPS)))
     return refined
 
 

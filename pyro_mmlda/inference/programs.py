@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from pyro_mmlda.data import processes
 from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.data.multimodal import as_multimodal
@@ -27,10 +28,11 @@ def fit_svi(
     """Train, in place, a model and a guide that take a dense `Batch`. Returns the history.
 
     As with stock Pyro, this uses the global generator and parameter store, and leaves it to the
-    caller to put the parameters on `device`.
+    caller to put the parameters on `device` and, under `torchrun`, to seed every process alike.
     """
     training.check()
     batch_size = training.batch_size or 512
+    processes.join(torch.device(device))
     loop = SVILoop(model, guide, training)
     held_out = None if validation is None else Epochs(_batcher(validation, device), batch_size)
     loop.converge(Epochs(_batcher(X, device), batch_size), held_out)

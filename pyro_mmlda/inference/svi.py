@@ -1,26 +1,32 @@
 """The one SVI loop."""
 
+import hashlib
 import itertools
+import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol
 
 import torch
-from pyro import poutine
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor, nn
 
+from pyro_mmlda.data import processes
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.inference.elbo import Program, elbo_terms
-from pyro_mmlda.inference.isolation import one_thread, seeded
+from pyro_mmlda.inference.gradients import EPOCHS_THAT_REPAY_CAPTURE, Gradients, capture, gradients
+from pyro_mmlda.inference.isolation import one_thread, resolve_seed, seeded
+from pyro_mmlda.inference.optimiser import Optimiser
 from pyro_mmlda.inference.progress import progress_bar
 from pyro_mmlda.inference.schedule import Schedule
 from pyro_mmlda.inference.training import Record, Training
 from pyro_mmlda.models.sites import PARAMETER_PRIOR
 
-_DEFAULTS = {
+DEFAULTS = {
     "max_epochs": 1000,
     "learning_rate": 0.015,
     "weight_decay": 0.0,
@@ -31,143 +37,207 @@ _SMALL_STEP = 200_000
 """With fewer parameters and batch entries than this, threads cost more than they save."""
 
 
+class Checkpoint(Protocol):
+    def load(self, signature: str) -> dict[str, Any] | None:
+        """The last state saved under this signature, if there is one."""
+
+    def offer(self, signature: str, state: Callable[[], dict[str, Any]], last: bool) -> None:
+        """Save the state now, if it is time to."""
+
+
+@dataclass
+class _Stage:
+    name: str
+    schedule: Schedule
+    steps: int = 0
+    best_loss: float = math.inf
+    best_tensors: list[Tensor] = field(default_factory=list)
+
+
 class SVILoop:
     """Trains any Pyro model and guide that are called with a `Batch`, in one or more stages.
 
-    It finds parameters in `nn.Module`s and at `pyro.param` sites. A module's `step_scale`
-    attribute multiplies the learning rate of everything inside it.
+    `traceable` programs take the same path in every step, so a long run may replay a trace.
     """
 
-    def __init__(self, model: Program, guide: Program, training: Training) -> None:
+    def __init__(
+        self,
+        model: Program,
+        guide: Program,
+        training: Training,
+        traceable: bool = False,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
         self.model, self.guide = model, guide
-        self.training: Any = training.with_defaults(**_DEFAULTS)
+        self.training: Any = training.with_defaults(**DEFAULTS)
+        self.traceable, self.checkpoint = traceable, checkpoint
+        self.optimiser = Optimiser(self.training.learning_rate, self.training.weight_decay)
         self.history: list[Record] = []
         self.stopped = False
         """Whether Ctrl-C or a callback has ended training. Later stages then do nothing."""
         self.n_steps = self.n_epochs = 0
-        self._optimiser: torch.optim.Optimizer | None = None
+        self._seed = int(torch.randint(2**62, ()))
+        self._replays: dict[int, Callable[[], Gradients]] = {}
 
     def run_steps(self, epochs: Epochs, n_steps: int, stage: str) -> None:
         """Take a set number of steps."""
-        self._run(epochs, Schedule(len(epochs), n_steps), stage, None)
+        self._run(_Stage(stage, Schedule(len(epochs), n_steps)), epochs, None, None)
 
     def converge(self, epochs: Epochs, validation: Epochs | None = None) -> None:
         """Train until the loss levels off. With `validation`, keep the epoch that is best on it."""
-        max_epochs = self.training.max_epochs
-        tolerance = self.training.tolerance if self.training.early_stopping else None
-        schedule = Schedule(
-            len(epochs), max_epochs * len(epochs), tolerance, self.training.patience
-        )
-        self._run(epochs, schedule, "training", validation)
-        if tolerance is not None and not schedule.converged and not self.stopped:
-            _warn(f"The loss was still falling after {max_epochs} epochs. Raise max_epochs.")
-
-    def step(self, batch: Batch, rate: float = 1.0) -> dict[str, Tensor]:
-        """One update, at a share of the full learning rate."""
-        if self._optimiser is None:
-            self._find_parameters(batch)
-        assert self._optimiser is not None
-        for group in self._optimiser.param_groups:
-            group["lr"] = rate * group["full_rate"]
-        self._optimiser.zero_grad()
-        terms = elbo_terms(self.model, self.guide, batch)
-        terms["loss"].backward()
-        self._optimiser.step()
-        self.n_steps += 1
-        return terms | {"loss": terms["loss"].detach()}
-
-    def _run(
-        self, epochs: Epochs, schedule: Schedule, stage: str, validation: Epochs | None
-    ) -> None:
-        if self.stopped or not schedule.last_step:
-            return
-        self._find_parameters(next(iter(epochs)))
-        best_loss, best_state = torch.inf, None
-        work = sum(p.numel() for p in self._parameters()) + epochs.batcher.n_entries() / len(epochs)
-        try:
-            with (
-                one_thread() if work < _SMALL_STEP else nullcontext(),
-                progress_bar(stage, self.training.progress, "epochs") as bar,
-            ):
-                for record in self._epochs(epochs, schedule):
-                    record = {"stage": stage} | record
-                    if validation is not None:
-                        record["validation_loss"] = self.evaluate(validation)
-                        if record["validation_loss"] < best_loss:
-                            best_loss = record["validation_loss"]
-                            best_state = [tensor.detach().clone() for tensor in self._state()]
-                    schedule.record(record["loss" if validation is None else "validation_loss"])
-                    self.history.append(record)
-                    bar.set_postfix(loss=record["loss"], refresh=False)
-                    bar.update()
-                    # A list, so that every callback sees the last record.
-                    if any([call(dict(record)) for call in self.training.callbacks]):  # noqa: C419
-                        self.stopped = True
-                        break
-        except KeyboardInterrupt:
-            self.stopped = True
-            _warn(f"Interrupted at step {self.n_steps}. The model is usable, but not converged.")
-        finally:
-            self._set_training_mode(False)
-        if best_state is not None:
-            for tensor, best in zip(self._state(), best_state, strict=True):
-                tensor.detach().copy_(best)
-        if not all(tensor.isfinite().all() for tensor in self._state()):
-            raise _divergence(self.n_steps)
-
-    def _epochs(self, epochs: Epochs, schedule: Schedule) -> Iterator[Record]:
-        first = self.n_steps
-        while (remaining := schedule.last_step - (self.n_steps - first)) > 0:
-            self._set_training_mode(True)
-            names, readings = _read(
-                (len(batch), self.step(batch, schedule.rate(self.n_steps - first)))
-                for batch in itertools.islice(epochs, remaining)
+        options = self.training
+        tolerance = options.tolerance if options.early_stopping else None
+        last_step = options.max_epochs * len(epochs)
+        stage = _Stage("training", Schedule(len(epochs), last_step, tolerance, options.patience))
+        self._run(stage, epochs, validation, self.checkpoint)
+        if options.early_stopping and not stage.schedule.converged and not self.stopped:
+            _warn(
+                f"The loss was still falling after {options.max_epochs} epochs. Raise max_epochs."
             )
-            if not (finite := readings.isfinite().all(1)).all():
-                raise _divergence(self.n_steps - len(finite) + 1 + int(finite.int().argmin()))
-            means = dict(zip(names, readings.sum(0).tolist(), strict=True))
-            self.n_epochs += 1
-            yield {"epoch": self.n_epochs, "step": self.n_steps} | means
 
     @torch.no_grad()
     def evaluate(self, epochs: Epochs) -> float:
         """The loss without the parameters' prior, and with the same noise every time."""
         self._set_training_mode(False)
+
+        def read(batch: Batch) -> tuple[int, Gradients]:
+            terms = elbo_terms(self.model, self.guide, batch)
+            return len(batch), Gradients(list(terms), torch.stack(list(terms.values())), ())
+
         with seeded(0, epochs.batcher.device):
-            names, readings = _read((len(b), elbo_terms(self.model, self.guide, b)) for b in epochs)
-        means = dict(zip(names, readings.sum(0).tolist(), strict=True))
+            means, _ = _means(map(read, epochs))
         return means["loss"] + means.get(f"factor/{PARAMETER_PRIOR}", 0.0)
 
-    def _find_parameters(self, batch: Batch) -> None:
-        """Add new parameters to the optimiser, which keeps its state for the others."""
-        with torch.no_grad(), poutine.trace(param_only=True) as tracer:
-            elbo_terms(self.model, self.guide, batch)
-        scales = {site["value"].unconstrained(): 1.0 for site in tracer.trace.nodes.values()}
-        for module in self._modules():
-            scales.update(_step_scales(module, 1.0))
-        known = set(self._parameters())
-        new = {p: scale for p, scale in scales.items() if p.requires_grad and p not in known}
-        rate = self.training.learning_rate
-        for scale in dict.fromkeys(new.values()):
-            group = {"params": [p for p in new if new[p] == scale], "full_rate": rate * scale}
-            if self._optimiser is None:
-                self._optimiser = torch.optim.AdamW(
-                    [group], betas=(0.9, 0.99), weight_decay=self.training.weight_decay, fused=True
-                )
-            else:
-                self._optimiser.add_param_group(group)
-        if self._optimiser is None:
-            raise ValueError("Neither the model nor the guide has a parameter to train.")
+    def _run(
+        self,
+        stage: _Stage,
+        epochs: Epochs,
+        validation: Epochs | None,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        if self.stopped or not stage.schedule.last_step:
+            return
+        with seeded(self._seed, epochs.batcher.device):
+            self.optimiser.find_parameters(self.model, self.guide, next(iter(epochs)))
+        signature = self._signature(epochs) if checkpoint or processes.count() > 1 else ""
+        if len(set(processes.gather(signature))) > 1:
+            raise ValueError("The processes differ in their data, options, seed or parameters.")
+        if checkpoint and (saved := checkpoint.load(signature)):
+            self._restore(stage, saved)
+        work = sum(p.numel() for p in self.optimiser.parameters)
+        work += epochs.batcher.n_entries() // len(epochs)
+        try:
+            with (
+                one_thread() if work < _SMALL_STEP else nullcontext(),
+                progress_bar(stage.name, self.training.progress, "epochs") as bar,
+            ):
+                while stage.steps < stage.schedule.last_step and not self.stopped:
+                    record = self._epoch(stage, epochs, validation)
+                    bar.set_postfix(loss=record["loss"], refresh=False)
+                    bar.update()
+                    if checkpoint:
+                        last = stage.steps >= stage.schedule.last_step
+                        checkpoint.offer(signature, partial(self._state, stage), last)
+                    if self.training.callbacks:
+                        stops = [bool(call(dict(record))) for call in self.training.callbacks]
+                        self.stopped = any(processes.gather(any(stops)))
+        except KeyboardInterrupt:
+            self.stopped = True
+            _warn(f"Interrupted at step {self.n_steps}. The model is usable, but not converged.")
+        finally:
+            self._set_training_mode(False)
+            # The next stage may have other topics, and so needs its own traces.
+            self._replays.clear()
+        self._set_tensors(stage.best_tensors)
+        # Running moments, as of a batch normalisation, come from each process's own rows.
+        processes.average([buffer for buffer in self._buffers() if buffer.is_floating_point()])
+        if not all(tensor.isfinite().all() for tensor in self._tensors()):
+            raise _divergence(self.n_steps)
+
+    def _epoch(self, stage: _Stage, epochs: Epochs, validation: Epochs | None) -> Record:
+        self._set_training_mode(True)
+        device, replaying = epochs.batcher.device, self._should_replay(stage, epochs)
+        # Each epoch has its own seeds, so it is the same after a restart and in every process.
+        with seeded(resolve_seed([self._seed, self.n_epochs]), device):
+            batches = itertools.islice(epochs, stage.schedule.last_step - stage.steps)
+        with seeded(resolve_seed([self._seed, self.n_epochs, 1 + processes.rank()]), device):
+            means, finite = _means((len(b), self._step(stage, b, replaying)) for b in batches)
+        if not all(finite):
+            raise _divergence(self.n_steps - len(finite) + 1 + finite.index(False))
+        self.n_epochs += 1
+        record: Record = {
+            "stage": stage.name,
+            "epoch": self.n_epochs,
+            "step": self.n_steps,
+            **means,
+        }
+        if validation is not None:
+            record["validation_loss"] = self.evaluate(validation)
+            if record["validation_loss"] < stage.best_loss:
+                stage.best_loss = record["validation_loss"]
+                stage.best_tensors = [tensor.clone() for tensor in self._tensors()]
+        stage.schedule.record(record["loss" if validation is None else "validation_loss"])
+        self.history.append(record)
+        return record
+
+    def _step(self, stage: _Stage, batch: Batch, replaying: bool) -> Gradients:
+        compute = partial(gradients, self.model, self.guide, batch, self.optimiser.parameters)
+        if replaying and id(batch) not in self._replays:
+            with seeded(0, batch.rows.device):
+                self._replays[id(batch)] = capture(compute)
+        found = self._replays.get(id(batch), compute)()
+        summed = iter(processes.add_up([g for g in found.of_parameters if g is not None]))
+        shared = [None if g is None else next(summed) for g in found.of_parameters]
+        self.optimiser.step(shared, stage.schedule.rate(stage.steps))
+        stage.steps += 1
+        self.n_steps += 1
+        return found
+
+    def _should_replay(self, stage: _Stage, epochs: Epochs) -> bool:
+        """By sizes alone. A run of unknown length is taken to last as long again as it has."""
+        if epochs.kept is None or stage.name != "training":
+            return False
+        if self.training.capture is not None:
+            return self.training.capture
+        n_steps = stage.steps if self.training.early_stopping else stage.schedule.last_step
+        needed = EPOCHS_THAT_REPAY_CAPTURE.get(epochs.batcher.device.type, math.inf)
+        return self.traceable and n_steps / len(epochs) >= needed
+
+    def _signature(self, epochs: Epochs) -> str:
+        """The earlier stages follow from the data, options and seed, and so does where they end."""
+        options = replace(self.training, callbacks=(), progress=None)
+        sizes = self._seed, len(epochs.batcher), epochs.batcher.n_entries(), processes.count()
+        fingerprint = hashlib.sha256(repr((options, sizes, epochs.batcher.weights)).encode())
+        for tensor in self._tensors():
+            fingerprint.update(tensor.cpu().numpy().tobytes())
+        return fingerprint.hexdigest()
+
+    def _state(self, stage: _Stage) -> dict[str, Any]:
+        return {
+            "stage": asdict(stage),
+            "tensors": self._tensors(),
+            "adam": self.optimiser.adam.state_dict(),
+            "position": (self.n_steps, self.n_epochs, self.history),
+        }
+
+    def _restore(self, stage: _Stage, state: dict[str, Any]) -> None:
+        vars(stage).update(state["stage"], schedule=Schedule(**state["stage"]["schedule"]))
+        self._set_tensors(state["tensors"])
+        self.optimiser.adam.load_state_dict(state["adam"])
+        self.n_steps, self.n_epochs, self.history[:] = state["position"]
 
     def _modules(self) -> list[nn.Module]:
         return [program for program in (self.model, self.guide) if isinstance(program, nn.Module)]
 
-    def _parameters(self) -> list[Tensor]:
-        groups = self._optimiser.param_groups if self._optimiser else []
-        return [parameter for group in groups for parameter in group["params"]]
+    def _buffers(self) -> list[Tensor]:
+        return [buffer for module in self._modules() for buffer in module.buffers()]
 
-    def _state(self) -> list[Tensor]:
-        return self._parameters() + [b for module in self._modules() for b in module.buffers()]
+    def _tensors(self) -> list[Tensor]:
+        return [tensor.detach() for tensor in self.optimiser.parameters + self._buffers()]
+
+    def _set_tensors(self, values: list[Tensor]) -> None:
+        for tensor, value in zip(self._tensors(), values, strict=bool(values)):
+            tensor.copy_(value)
 
     def _set_training_mode(self, training: bool) -> None:
         for module in self._modules():
@@ -175,21 +245,16 @@ class SVILoop:
                 module.train(training)
 
 
-def _read(steps: Iterable[tuple[int, dict[str, Tensor]]]) -> tuple[list[str], Tensor]:
-    """Each step's terms over the number of all their rows, fetched from the device all at once."""
-    sizes, readings, names = [], [], []
-    for size, terms in steps:
-        names = list(terms)
-        sizes.append(size)
-        readings.append(torch.stack(list(terms.values())))
-    return names, torch.stack(readings).cpu().double() / sum(sizes)
-
-
-def _step_scales(module: nn.Module, scale: float) -> Iterator[tuple[Tensor, float]]:
-    scale = getattr(module, "step_scale", scale)
-    yield from ((parameter, scale) for parameter in module.parameters(recurse=False))
-    for child in module.children():
-        yield from _step_scales(child, scale)
+def _means(steps: Iterable[tuple[int, Gradients]]) -> tuple[dict[str, float], list[bool]]:
+    """Each term per row, and whether each step was finite. The device is read only once."""
+    n_rows, terms, names = 0, [], []
+    for size, found in steps:
+        n_rows, names = n_rows + size, found.names
+        terms.append(found.terms)
+    table = torch.stack(terms).double()
+    table, n_all = processes.add_up([table, table.new_tensor(n_rows)])
+    table = (table / n_all).cpu()
+    return dict(zip(names, table.sum(0).tolist(), strict=True)), table.isfinite().all(1).tolist()
 
 
 def _divergence(step: int) -> FloatingPointError:

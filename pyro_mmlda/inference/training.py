@@ -28,6 +28,8 @@ class Training:
     """For topic models: steps in which each concept learns alone, before topics are added."""
     hiding: float = 0.1
     """For topic models: the chance that a row's modality is hidden from the guide, yet scored."""
+    capture: bool | None = None
+    """Whether to replay a trace of the step. None does so for built-in models in long runs."""
     callbacks: Sequence[Callable[[Record], bool | None]] = ()
     """Each is called with every epoch's record. One that returns True stops the fit."""
     progress: bool | None = None

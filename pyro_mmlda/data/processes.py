@@ -1,0 +1,64 @@
+"""The other processes of a run that `torchrun` started. With one process, nothing here acts."""
+
+import atexit
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def join(device: torch.device) -> None:
+    """Connect to the other processes, unless the user's script already has."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
+def gather(value: Any) -> list[Any]:
+    """Every process's value, in the order of their ranks."""
+    values = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def add_up(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Each tensor summed over the processes, in one message."""
+    if count() == 1 or not tensors:
+        return tensors
+    joined = torch.cat([tensor.reshape(-1) for tensor in tensors])
+    dist.all_reduce(joined)
+    parts = joined.split([tensor.numel() for tensor in tensors])
+    return [part.view(like.shape).to(like) for part, like in zip(parts, tensors, strict=True)]
+
+
+def average(tensors: Sequence[Tensor]) -> None:
+    """Replace each tensor, in place, by its mean over the processes."""
+    if count() > 1:
+        for tensor, total in zip(tensors, add_up(tensors), strict=True):
+            tensor.copy_(total / count())
+
+
+def pool_rows(rows: Tensor) -> Tensor:
+    """Every process's rows, in the order of their ranks. Gradients reach this one's own."""
+    if count() == 1:
+        return rows
+    sizes = gather(len(rows))
+    blocks = [rows.new_zeros(size, *rows.shape[1:]) for size in sizes]
+    blocks[rank()] = rows.detach()
+    blocks = list(add_up(blocks))
+    blocks[rank()] = rows
+    return torch.cat(blocks)

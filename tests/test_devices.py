@@ -1,0 +1,148 @@
+"""What a GPU needs, checked without one; and, under `-m gpu`, with one."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from pyro_mmlda import DGCCA, RSBMMLDA, DeepMMLDA, TokensPerRow, Training, load, matched_accuracy
+from pyro_mmlda.data.batch import CPU
+from pyro_mmlda.data.epochs import Epochs
+from pyro_mmlda.datasets import make_planted
+from pyro_mmlda.inference import svi
+from pyro_mmlda.inference.gradients import capture, gradients
+from pyro_mmlda.inference.isolation import isolated, seeded
+from pyro_mmlda.inference.posterior import SharedNoise
+from pyro_mmlda.models.likelihoods import Mixture
+
+BRIEF = Training(max_epochs=4, early_stopping=False, pretraining_steps=2)
+GPU = torch.device("cuda", 0)
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+
+def on_gpu(test):
+    return needs_gpu[0](needs_gpu[1](test))
+
+
+@pytest.fixture(scope="module")
+def wide():
+    return make_planted(60, 3, 3, n_features=150)
+
+
+@pytest.fixture(scope="module", params=[DeepMMLDA, RSBMMLDA])
+def varied(request, wide):
+    """A fit with every built-in likelihood, sparse and dense rows, and weights by row."""
+    X = wide.X | {"m1": wide.X["m1"].iloc[:, :120]}
+    options = {
+        "likelihoods": {"m1": "product", "m2": "gaussian"},
+        "weights": TokensPerRow({"m0": 9}),
+    }
+    return request.param(
+        wide.concepts, training=BRIEF, device="cpu", random_state=0, **options
+    ).fit(X), X
+
+
+def step_on(device, varied):
+    fit, X = varied
+    modules = copy.deepcopy(fit.modules_).to(device).train()
+    batch = replace(fit._batcher(fit.schema_.check(X)), device=device).take(np.arange(30))
+    parameters = list(modules.parameters())
+    return partial(gradients, modules["model"], modules["guide"], batch, parameters), parameters
+
+
+def test_a_step_stays_on_its_device_and_reads_nothing_on_the_host(varied):
+    # Meta tensors have no values, so any read raises, as does mixing them with the CPU's.
+    compute, _ = step_on(torch.device("meta"), varied)
+    with isolated(0, CPU):
+        found = compute()
+    assert all(tensor.is_meta for tensor in (found.terms, *found.of_parameters))
+
+
+def test_batches_that_do_not_fit_a_device_are_prefetched(varied):
+    fit, X = varied
+    epochs = Epochs(replace(fit._batcher(fit.schema_.check(X)), device=torch.device("meta")), 25)
+    assert epochs.kept is None
+    assert [(len(batch), batch.values["m0"].values.is_meta) for batch in epochs] == [(20, True)] * 3
+
+
+@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=needs_gpu)], ids=str)
+def test_a_captured_step_equals_the_eager_one_and_draws_fresh_noise(device, varied):
+    compute, parameters = step_on(device, varied)
+    with isolated(0, device):
+        replay = capture(compute, compiled=False)
+        for parameter in parameters:
+            parameter.detach().add_(0.1 * torch.randn_like(parameter))
+        with seeded(1, device):
+            eager = compute()
+        with seeded(1, device):
+            torch.testing.assert_close(replay()[1:], eager[1:], rtol=1e-4, atol=1e-4)
+            assert replay().terms[0] != eager.terms[0]
+
+
+class Mine(Mixture):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("options", "choice", "epochs", "n_captures"),
+    [
+        ({}, None, 4, 0),
+        ({}, None, 5, 2),
+        ({}, False, 5, 0),
+        ({"likelihoods": {"x": Mine()}}, None, 5, 0),
+        ({"likelihoods": {"x": Mine()}}, True, 2, 2),
+    ],
+)
+def test_capture_follows_from_the_sizes(options, choice, epochs, n_captures, wide, monkeypatch):
+    captured = []
+    monkeypatch.setitem(svi.EPOCHS_THAT_REPAY_CAPTURE, "cpu", 5)
+    monkeypatch.setattr(svi, "capture", lambda compute: captured.append(compute) or compute)
+    training = Training(epochs, batch_size=30, early_stopping=False, capture=choice)
+    DeepMMLDA(3, training=training, device="cpu", **options).fit(wide.X["m0"])
+    assert len(captured) == n_captures
+
+
+@on_gpu
+def test_a_gpu_gives_the_cpus_loss_and_gradients(varied):
+    found = []
+    for device in CPU, GPU:
+        compute, _ = step_on(device, varied)
+        compute.args[1].hiding = 0
+        with isolated(0, device), SharedNoise():
+            found.append(compute()[1:])
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3, check_device=False)
+
+
+@on_gpu
+def test_a_step_never_waits_for_the_host(varied):
+    compute, _ = step_on(GPU, varied)
+    with isolated(0, GPU):
+        compute()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            assert compute().terms.is_cuda
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@on_gpu
+@pytest.mark.parametrize("estimator", [DeepMMLDA, RSBMMLDA])
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_gpu_fit_is_accurate_and_loads_on_the_cpu(estimator, captured, wide, tmp_path):
+    fit = estimator(wide.concepts, training=Training(capture=captured), random_state=0).fit(wide.X)
+    assert fit.device_ == GPU
+    assert matched_accuracy(wide.labels["c0"], fit.predict(wide.X, "c0")) > 0.9
+    fit.save(tmp_path / "model")
+    loaded = load(tmp_path / "model", device="cpu")
+    np.testing.assert_allclose(loaded.transform(wide.X), fit.transform(wide.X), atol=1e-4)
+    assert loaded.score(wide.X) == pytest.approx(fit.score(wide.X), abs=0.5)
+
+
+@on_gpu
+def test_dgcca_on_a_gpu_matches_the_cpu():
+    X = make_planted(600, 5, 5).X
+    scores = [DGCCA(3, device=device, random_state=0).fit(X).score(X) for device in (CPU, GPU)]
+    assert scores[1] == pytest.approx(scores[0], abs=0.15)

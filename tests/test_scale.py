@@ -1,0 +1,133 @@
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+
+from pyro_mmlda import (
+    DGCCA,
+    RSBMMLDA,
+    DeepMMLDA,
+    GibbsMMLDA,
+    MultimodalData,
+    Training,
+    load,
+    matched_accuracy,
+    open_mapped,
+    save_mapped,
+)
+from pyro_mmlda.data import epochs
+from pyro_mmlda.datasets import make_planted
+from pyro_mmlda.estimators import checkpoint
+from pyro_mmlda.inference import start
+
+
+def test_a_mapped_file_is_streamed_and_started_from_a_sample(deep, tmp_path, monkeypatch):
+    planted = make_planted(1500, 4, 4, 1, n_features=200)
+    save_mapped(tmp_path / "counts", sparse.csr_array(planted.X["m0"].to_numpy(np.uint8)))
+    mapped = open_mapped(tmp_path / "counts")
+    assert np.shares_memory(MultimodalData(mapped).matrices["x"].indices, mapped.indices)
+    assert not mapped.data.flags.writeable
+    monkeypatch.setitem(epochs._MAX_KEPT_ENTRIES, "cpu", 0)
+    monkeypatch.setattr(start, "MAX_ROWS", 200)
+    assert matched_accuracy(planted.labels["c0"], deep(4).fit_predict(mapped)) > 0.98
+    with pytest.raises(FileExistsError):
+        save_mapped(tmp_path / "counts", np.eye(2))
+
+
+@pytest.mark.parametrize("estimator", [DeepMMLDA, RSBMMLDA])
+def test_partial_fit_learns_more_without_forgetting(estimator):
+    planted = make_planted(560, 4, 4, n_tokens=15, n_features=150)
+    data, labels = MultimodalData(planted.X), planted.labels["c0"].to_numpy()
+    fit = estimator(planted.concepts, random_state=0).partial_fit(data[:60])
+    before, numbering = fit.score(data[460:]), fit.predict(data[:60], "c0")
+    # The worst order for forgetting: one category after another.
+    for rows in np.array_split(60 + np.argsort(labels[60:460], kind="stable"), 8):
+        fit.partial_fit(data[rows])
+    assert fit.score(data[460:]) > before + 1
+    assert (fit.predict(data[:60], "c0") == numbering).mean() > 0.95
+    assert fit.category_sizes_["c0"].sum() == 460
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("epoch", [2, 5, 12])
+@pytest.mark.parametrize("estimator", [DeepMMLDA, RSBMMLDA, DGCCA])
+def test_a_killed_fit_resumes_to_the_same_result(estimator, epoch, planted, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN_SAVES", 0)
+    data, seen = MultimodalData(planted.X), []
+
+    def kill(record):
+        if record["epoch"] == epoch:
+            raise Killed
+
+    def fit(callback, **where):
+        training = Training(12, 40, early_stopping=False, pretraining_steps=6, callbacks=[callback])
+        shape = 2 if estimator is DGCCA else planted.concepts
+        return estimator(shape, training=training, random_state=0).fit(
+            data, validation=data[:20], **where
+        )
+
+    with pytest.raises(Killed):
+        fit(kill, checkpoint=tmp_path / "state")
+    resumed, whole = fit(seen.append, checkpoint=tmp_path / "state"), fit(lambda _: None)
+    pd.testing.assert_frame_equal(resumed.history_, whole.history_, check_exact=True)
+    np.testing.assert_equal(resumed.transform(data), whole.transform(data))
+    assert all(record["epoch"] > epoch for record in seen if record["stage"] == "training")
+
+
+def test_a_checkpoint_of_another_fit_is_refused_and_kept(deep, X, tmp_path):
+    deep(3).fit(X["m0"], checkpoint=tmp_path / "state")
+    (tmp_path / "notes").write_text("mine")
+    for name, counts in ("state", X["m1"]), ("notes", X["m0"]):
+        content = (tmp_path / name).read_bytes()
+        with pytest.raises(ValueError, match="not a checkpoint of this fit"):
+            deep(3).fit(counts, checkpoint=tmp_path / name)
+        assert (tmp_path / name).read_bytes() == content
+    for estimator in DeepMMLDA(3), GibbsMMLDA(3, random_state=0):
+        with pytest.raises(ValueError, match="needs a fit by SVI, and an integer random_state"):
+            estimator.fit(X["m0"], checkpoint=tmp_path / "new")
+
+
+SCRIPT = """
+import os
+from pyro_mmlda import DGCCA, RSBMMLDA, DeepMMLDA, Training
+from pyro_mmlda.datasets import make_planted
+
+planted, rank = make_planted(201, 4, 4), os.environ.get("RANK", "alone")
+brief = Training(max_epochs=8, early_stopping=False)
+fits = {
+    "rsb": RSBMMLDA(planted.concepts, device="cpu", random_state=0),
+    "unseeded": DeepMMLDA(planted.concepts, training=brief, device="cpu"),
+    "dgcca": DGCCA(2, noise=0, training=brief, device="cpu", random_state=0),
+}
+for name, estimator in fits.items():
+    estimator.fit(planted.X).save(f"{name}-{rank}")
+"""
+
+
+def test_two_processes_agree_with_each_other_and_with_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "script.py").write_text(SCRIPT)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
+    subprocess.run([*torchrun, "script.py"], check=True, timeout=200)
+    exec(SCRIPT, {})
+    X = make_planted(201, 4, 4).X
+    for name in "rsb", "unseeded", "dgcca":
+        np.testing.assert_equal(load(f"{name}-0").transform(X), load(f"{name}-1").transform(X))
+    shared, alone = load("rsb-0"), load("rsb-alone")
+    assert shared.n_topics_ == alone.n_topics_ == 4
+    np.testing.assert_allclose(shared.components_["m0"], alone.components_["m0"], atol=0.01)
+    losses = [fit.history_["loss"].iloc[-10:].mean() for fit in (shared, alone)]
+    assert losses[0] == pytest.approx(losses[1], rel=0.01)
+    # Without noise, and with the covariances of all rows, the steps are the very same.
+    np.testing.assert_allclose(
+        *(load(f"dgcca-{n}").history_["loss"] for n in (0, "alone")), rtol=1e-4
+    )
