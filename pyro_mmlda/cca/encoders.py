@@ -92,11 +92,11 @@ def deep_network(n_inputs: int, n_outputs: int) -> nn.Module:
         for before, after in itertools.pairwise(widths)
         for layer in (nn.Linear(before, after), nn.LayerNorm(after), nn.SiLU())
     ]
-    return nn.Sequential(*hidden, nn.Linear(widths[-1], n_outputs))
+    return nn.Sequential(*hidden, nn.Linear(widths[-1], n_outputs, bias=False))
 
 
 def wide_network(n_inputs: int, n_outputs: int) -> nn.Module:
     """One wide layer that starts well curved, and like a kernel keeps a row's own detail."""
     first = nn.Linear(n_inputs, max(512, 2 * n_outputs))
     nn.init.normal_(first.weight, std=math.sqrt(3 / n_inputs))
-    return nn.Sequential(first, nn.SiLU(), nn.Linear(first.out_features, n_outputs))
+    return nn.Sequential(first, nn.SiLU(), nn.Linear(first.out_features, n_outputs, bias=False))

@@ -118,6 +118,8 @@ class DGCCA(CCAEstimator):
         data = as_multimodal(X)
         check_name("goal", self.goal, _RECIPES)
         self.training.check()
+        if self.training.capture:
+            raise ValueError("A CCA step depends on its data, so training.capture cannot be True.")
         self.ridge_ = self._option("ridge")
         check_ridge(self.ridge_)
         if not 0 <= self._option("noise") < math.inf:
@@ -157,7 +159,8 @@ class DGCCA(CCAEstimator):
         )
         batcher, size = self._batcher(training), self._batch_size(len(training))
         reference = batcher.take(torch.randperm(len(batcher))[: _REFERENCE_BATCHES * size].numpy())
-        loop = SVILoop(Validated(self.model_, reference, self.n_components), empty_guide, options)
+        model = Validated(self.model_, reference, self.n_components)
+        loop = SVILoop(model, empty_guide, options, checkpoint=self.checkpoint_)
         # S depends on which rows meet in a batch, so training batches are dealt anew.
         epochs = Epochs(batcher, size, redeal=True)
         loop.converge(epochs, Epochs(self._batcher(held_out), max(size, self._batch_rows())))

@@ -5,6 +5,8 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
+import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -24,6 +26,8 @@ from pyro_mmlda.cca import gcca_objective
 from pyro_mmlda.cca.encoders import Standardiser
 
 BRIEF = Training(max_epochs=6, early_stopping=False)
+AMPLIFIED_ROUNDING = 0.02
+"""What training may make of a last-digit change in its input, in variates of variance 1."""
 every_kind = pytest.mark.parametrize("kind", [GCCA, DCCA, DGCCA])
 
 
@@ -128,7 +132,8 @@ def test_weights_decide_which_views_are_served():
 def test_units_do_not_matter(fitted):
     X = linear_views()
     other = {"a": X["a"] * [1e-200, 1e-8, 1, 1e8, 1e200], "b": X["b"] + 1e8}
-    assert_same(clone(fitted).fit_transform(other), fitted.transform(X), atol=1e-3)
+    atol = 1e-6 if isinstance(fitted, GCCA) else AMPLIFIED_ROUNDING
+    assert_same(clone(fitted).fit_transform(other), fitted.transform(X), atol)
 
 
 @pytest.mark.parametrize("kind", [GCCA, DGCCA])
@@ -143,11 +148,15 @@ def test_constant_and_collinear_columns_and_a_dead_view(kind):
 @every_kind
 def test_chance_correlation_of_wide_views_is_not_reported(kind):
     rng = np.random.default_rng(0)
-    X = {name: rng.normal(size=(80, 300)) for name in "ab"}
-    with pytest.warns(UserWarning, match="most of it is chance"):
+    X = {name: rng.normal(size=(400, 600)) for name in "ab"}
+    with warnings.catch_warnings(record=True, action="always") as caught:
         fit = kind(2, random_state=0).fit(X)
-    assert abs(fit.correlations_.mean()) < 0.4
-    assert fit.score(X) / 2 < 0.95
+    assert abs(fit.correlations_.mean()) < 0.3
+    on_training_rows = fit.score(X) / 2
+    assert on_training_rows < 0.95
+    # A deep fit may instead keep an epoch from before it had overfitted.
+    warned = any("most of it is chance" in str(warning.message) for warning in caught)
+    assert warned or (kind is not GCCA and on_training_rows < 0.6)
 
 
 def word_counts(n_rows, width):
@@ -167,7 +176,8 @@ def word_counts(n_rows, width):
 def test_sparse_and_dense_wide_views_agree_in_any_units(kind):
     X = word_counts(120, 200)
     as_dense = {name: 1e3 * x.toarray() + 1e6 for name, x in X.items()}
-    assert_same(quick(kind).fit_transform(X), quick(kind).fit_transform(as_dense), atol=1e-3)
+    atol = 1e-6 if kind is GCCA else AMPLIFIED_ROUNDING
+    assert_same(quick(kind).fit_transform(X), quick(kind).fit_transform(as_dense), atol)
 
 
 def test_wide_sparse_views_are_never_made_dense():
@@ -247,6 +257,16 @@ def test_stopping_early_warns_and_ctrl_c_leaves_a_usable_model():
         quick(DGCCA, training=Training(max_epochs=2)).fit(X)
     with pytest.warns(ConvergenceWarning, match="Interrupted"):
         assert quick(DGCCA, training=Training(callbacks=[interrupt])).fit(X).score(X) > 1.5
+
+
+def test_a_fit_resumes_from_its_checkpoint(tmp_path):
+    X, path, epochs = linear_views(), tmp_path / "checkpoint", []
+    stopping = replace(BRIEF, callbacks=[lambda record: True])
+    watching = replace(BRIEF, callbacks=[lambda record: epochs.append(record["epoch"])])
+    quick(DGCCA, training=stopping).fit(X, checkpoint=path)
+    resumed = quick(DGCCA, training=watching).fit(X, checkpoint=path)
+    assert epochs == [2, 3, 4, 5, 6]
+    assert_same(resumed.transform(X), quick(DGCCA).fit_transform(X), atol=0)
 
 
 @pytest.mark.parametrize("kind", [DCCA, DGCCA])
@@ -355,6 +375,7 @@ def test_grid_search():
         (GCCA(2, weights={"a": 0}), linear_views(), "positive weight, not 1"),
         (GCCA(2, ridge="best"), linear_views(), "ridge"),
         (DGCCA(2, goal="class"), linear_views(), "goal"),
+        (DGCCA(2, training=Training(capture=True)), linear_views(), "capture"),
         (DGCCA(2, noise=-1), linear_views(), "noise"),
         (DGCCA(2, training=Training(batch_size=8)), linear_views(), "batch_size=8 is too small"),
         (GCCA(2), linear_views() | {"b": np.full((200, 3), np.inf)}, "'b' has inf at row 0"),
