@@ -114,7 +114,7 @@ def new_process(options):
     scripts = {
         "import pyro, sklearn.cluster, pandas": "import pyro, sklearn.cluster, pandas",
         "import pyro_mmlda": "import pyro_mmlda",
-        "and a first small fit": "import pyro_mmlda, numpy; pyro_mmlda.DeepMMLDA(3).fit(numpy.eye(9))",
+        "and a first small fit": "import pyro_mmlda as m, numpy; m.DeepMMLDA(3).fit(numpy.eye(9))",
     }
     return pd.Series(
         {

@@ -2,14 +2,13 @@
 
 import pandas as pd
 
-from benchmarks.common import REAL_SETS, load, run, timed
-from benchmarks.speed import warm_up
-from pyro_mmlda import RSBMMLDA, Concept, DeepMMLDA, GibbsMMLDA
+from benchmarks.common import REAL_SETS, load, run
+from pyro_mmlda import RSBMMLDA, Concept
 from pyro_mmlda.datasets import make_planted
 
 
 def topics(options):
-    """runs that find the planted count within 1 (3 for 30); 3 concepts of 10 categories, 10% noise"""
+    """runs that find the planted count within 1, or 3 for 30; 3 concepts of 10 categories"""
     variations = {
         "25 rows a topic": (25, 40),
         "rows 10x longer": (25, 400),
@@ -58,22 +57,5 @@ def categories(options):
     return table.groupby(["set", "classes"], sort=False)["found"].agg(["min", "max"])
 
 
-def accuracy(options):
-    """RSB-mMLDA beside Deep-mMLDA and Gibbs, which are given the true number of topics"""
-    rows = []
-    for name in ["house4", "house9", *(["serket_object_motion"] if options.data else [])]:
-        for seed in range(options.seeds):
-            data = load(name, options, seed)
-            for estimator in GibbsMMLDA, DeepMMLDA, RSBMMLDA:
-                size = {} if estimator is RSBMMLDA else {"n_topics": data.n_topics}
-                fit, seconds = timed(
-                    estimator(data.concepts, **size, random_state=seed).fit, data.X
-                )
-                row = {"set": name, "method": estimator.__name__, "seconds": seconds}
-                rows.append(row | {"topics": fit.n_topics_} | data.accuracies(fit))
-    return pd.DataFrame(rows).groupby(["set", "method"], sort=False).mean()
-
-
 if __name__ == "__main__":
-    warm_up()
-    run(topics, categories, accuracy)
+    run(topics, categories)

@@ -46,7 +46,7 @@ def newsgroups(options):
 
 
 def other_corpora(options):
-    """the same race with 100 topics, and on joined modalities with a quarter of the rows held out"""
+    """the same with 100 topics, and on joined modalities with a quarter of the rows held out"""
     train, test = (load("newsgroups20", options, split=s).X["words"] for s in ("train", "test"))
     tables = {"newsgroups20, 100": _race(train, test, 100)}
     for name, n_topics in ("three_sources", 6), ("cora", 7):

@@ -24,7 +24,8 @@ def ground_words(fit: Categorising, X: Any, words: str) -> pd.DataFrame:
     """(words, concepts): the mutual information, in nats, between a word's being said in a row and
     the row's category.
 
-    The categories come from the other modalities, so that no word explains itself.
+    The categories come from the other modalities, so that no word explains itself. What chance
+    alone would give is subtracted, or a concept would win by having more categories.
     """
     data = fit.schema_.check(as_multimodal(X))
     check_name("modality", words, data.matrices)
@@ -33,8 +34,9 @@ def ground_words(fit: Categorising, X: Any, words: str) -> pd.DataFrame:
     said = sparse.csr_array(data.matrices[words] > 0).astype(float)
     information = {}
     for concept, size in fit.structure_.n_categories.items():
-        members = np.eye(size)[fit.predict(others, concept)] / max(len(data), 1)
+        members = np.eye(size)[fit.predict(others, concept)] / len(data)
         shares, with_word = members.sum(0), said.T @ members
         joint = np.stack([with_word, np.maximum(shares - with_word, 0)])
-        information[concept] = rel_entr(joint, joint.sum(2, keepdims=True) * shares).sum((0, 2))
+        observed = rel_entr(joint, joint.sum(2, keepdims=True) * shares).sum((0, 2))
+        information[concept] = observed - (np.count_nonzero(shares) - 1) / (2 * len(data))
     return pd.DataFrame(information, index=fit.schema_.columns.get(words)).clip(lower=0)

@@ -94,7 +94,7 @@ def embed(views: list[View], rank: int) -> Tensor:
     """Principal components of the views' joined features, as rows of unit length.
 
     Subspace iteration on the rows' Gram matrix, which is never formed. Each view is centred on its
-    observed rows, so that rows do not gather by what they lack.
+    observed rows and weighed by their share, so that rows do not gather by what they have.
     """
     features = [(view.features(), view.observed[:, None].float()) for view in views]
 
@@ -102,7 +102,7 @@ def embed(views: list[View], rank: int) -> Tensor:
         total = torch.zeros_like(basis)
         for x, seen in features:
             image = matmul(x, transposed_matmul(x, basis - seen * (seen.T @ basis / seen.sum())))
-            total += image - seen * (seen.T @ image / seen.sum())
+            total += (image - seen * (seen.T @ image / seen.sum())) * seen.mean()
         return total
 
     basis = torch.randn(len(views[0].observed), rank + 8)
