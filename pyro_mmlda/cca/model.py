@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mmlda.cca.objectives import dcca_objective, gcca_objective
+from pyro_mmlda.data import processes
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.models.named import Named
 
@@ -28,8 +29,13 @@ class GCCAModel(nn.Module):
         self.weights = dict.fromkeys(encoders, 1.0) | dict(weights or {})
 
     def forward(self, batch: Batch) -> None:
+        views, observed = self.encode_all(batch)
+        if processes.count() > 1 and len(batch) < batch.n_total:
+            # Pooling the few outputs sums the covariances over processes, masks and all.
+            *views, seen = map(processes.pool_rows, [*views, observed.float()])
+            observed = seen.bool()
         # Outside any plate, which would multiply it by the number of rows again.
-        pyro.factor("correlation", batch.n_total * self.objective(*self.encode_all(batch)))
+        pyro.factor("correlation", batch.n_total * self.objective(views, observed))
 
     def objective(self, views: list[Tensor], observed: Tensor) -> Tensor:
         return gcca_objective(

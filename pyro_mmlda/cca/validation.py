@@ -21,7 +21,6 @@ class Validated(nn.Module):
     def __init__(self, model: GCCAModel, reference: Batch, n_components: int) -> None:
         super().__init__()
         self.model, self.reference, self.n_components = model, reference, n_components
-        self.train(model.training)
 
     def forward(self, batch: Batch) -> None:
         if self.training:

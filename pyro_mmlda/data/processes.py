@@ -53,12 +53,15 @@ def average(tensors: Sequence[Tensor]) -> None:
 
 
 def pool_rows(rows: Tensor) -> Tensor:
-    """Every process's rows, in the order of their ranks. Gradients reach this one's own."""
+    """Every process's rows, in the order of their ranks. Gradients reach this one's own.
+
+    A process weighs its loss by its own number of rows, so they are scaled up to that of all.
+    """
     if count() == 1:
         return rows
     sizes = gather(len(rows))
     blocks = [rows.new_zeros(size, *rows.shape[1:]) for size in sizes]
     blocks[rank()] = rows.detach()
     blocks = list(add_up(blocks))
-    blocks[rank()] = rows
+    blocks[rank()] = rows.detach() + (rows - rows.detach()) * (sum(sizes) / len(rows))
     return torch.cat(blocks)

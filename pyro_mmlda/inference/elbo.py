@@ -45,7 +45,7 @@ def elbo_terms(model: Program, guide: Program, batch: Batch) -> dict[str, Tensor
     latents = [name for name, site in model_sites.items() if not site["is_observed"]]
     _check_guide(latents, guide_sites)
     # A closed-form KL under a prior that depends on other latents needs the model's order.
-    closed_form = latents == list(guide_sites)
+    closed_form = latents == [name for name, s in guide_sites.items() if not s["is_observed"]]
     share = len(batch) / batch.n_total
     loss, parts = batch.rows.new_zeros((), dtype=torch.float32), {}
     for name, site in (guide_sites | model_sites).items():

@@ -69,14 +69,16 @@ class SVILoop:
         checkpoint: Checkpoint | None = None,
     ) -> None:
         self.model, self.guide = model, guide
-        self.training: Any = training.with_defaults(**DEFAULTS)
+        options: Any = training.with_defaults(**DEFAULTS)
+        self.training = options
         self.traceable, self.checkpoint = traceable, checkpoint
-        self.optimiser = Optimiser(self.training.learning_rate, self.training.weight_decay)
+        self.optimiser = Optimiser(options.learning_rate, options.weight_decay)
         self.history: list[Record] = []
         self.stopped = False
         """Whether Ctrl-C or a callback has ended training. Later stages then do nothing."""
         self.n_steps = self.n_epochs = 0
         self._seed = int(torch.randint(2**62, ()))
+        self._in_training_mode = False
         self._replays: dict[int, Callable[[], Gradients]] = {}
 
     def run_steps(self, epochs: Epochs, n_steps: int, stage: str) -> None:
@@ -240,9 +242,11 @@ class SVILoop:
             tensor.copy_(value)
 
     def _set_training_mode(self, training: bool) -> None:
-        for module in self._modules():
-            if module.training != training:
+        # Setting it walks every module, which would show in an epoch of one small step.
+        if not (training and self._in_training_mode):
+            for module in self._modules():
                 module.train(training)
+        self._in_training_mode = training
 
 
 def _means(steps: Iterable[tuple[int, Gradients]]) -> tuple[dict[str, float], list[bool]]:
