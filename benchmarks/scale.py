@@ -79,7 +79,7 @@ def rows(options):
     """50,000 features, 100 tokens a row and 20 topics, from mapped files"""
     with tempfile.TemporaryDirectory() as scratch:
         found = {}
-        for n_rows in 10_000, 100_000, 1_000_000:
+        for n_rows in 10_000, 100_000, 200_000, 1_000_000, 2_000_000:
             write_corpus(Path(scratch, str(n_rows)), n_rows)
             found[n_rows] = _in_new_process(Path(scratch, str(n_rows)))
     return pd.DataFrame(found).T

@@ -11,7 +11,7 @@ from scipy import sparse
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from pyro_mmlda.data.matrices import Array, dense, row_totals
+from pyro_mmlda.data.matrices import Array, dense
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.sparse_rows import NARROW, SparseRows
@@ -92,13 +92,14 @@ class Batcher:
         values: dict[str, Values] = {}
         observed, totals, weights = {}, {}, {}
         for name, matrix in self.data.matrices.items():
-            part = matrix[rows]
-            total = row_totals(part)
+            part = matrix[rows].astype(float, copy=False)
             if self._stays_sparse(name):
-                flat = part.reshape(len(rows), self.schema.width(name)).astype(float)
-                values[name] = SparseRows.from_scipy(sparse.csr_array(flat), self.dtype)
+                part = sparse.csr_array(part.reshape(len(rows), self.schema.width(name)))
+                values[name] = SparseRows.from_scipy(part, self.dtype)
             else:
-                values[name] = self._tensor(dense(part)).flatten(1)
+                part = dense(part).reshape(len(rows), self.schema.width(name))
+                values[name] = self._tensor(part)
+            total = part.sum(axis=1)
             observed[name] = torch.from_numpy(self.data.observed[name][rows])
             totals[name] = self._tensor(total)
             weights[name] = self._weight(name, total)

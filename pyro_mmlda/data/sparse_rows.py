@@ -37,8 +37,10 @@ class SparseRows:
         positions = np.arange(matrix.nnz, dtype=np.int32)
         flipped = sparse.csr_array((positions, matrix.indices, matrix.indptr), matrix.shape).tocsc()
         indexes = matrix.indptr, matrix.indices, flipped.indptr, flipped.indices, flipped.data
-        tensors: list[Any] = [torch.from_numpy(index.astype(np.int32)) for index in indexes]
-        return cls(torch.from_numpy(matrix.data.astype(float)).to(dtype), *tensors)
+        tensors: list[Any] = [
+            torch.from_numpy(index.astype(np.int32, copy=False)) for index in indexes
+        ]
+        return cls(torch.from_numpy(matrix.data).to(dtype), *tensors)
 
     @classmethod
     def from_dense(cls, matrix: Tensor) -> "SparseRows":

@@ -59,7 +59,7 @@ class DeepMMLDA(BayesianEstimator):
     (446, 31)
     """
 
-    _default_priors = Priors(alpha=0.5, alpha_c=0.4, beta=0.1, anchor=0.25)
+    _default_priors = Priors(alpha=0.5, alpha_c=0.4, beta=0.1, anchor=0.2)
     model_class: ClassVar[type[DeepModel]] = DeepModel
     guide_class: ClassVar[type[DeepGuide]] = DeepGuide
 

@@ -31,7 +31,7 @@ from pyro_mmlda.models.likelihoods import Likelihood
 from pyro_mmlda.models.priors import Concentrations, Priors
 
 _BATCH_ROWS = 4096
-_DENSE_BATCH_ENTRIES = 1 << 24
+_DENSE_BATCH_ENTRIES = 1 << 22
 
 
 class TopicEstimator(Estimator):
@@ -83,7 +83,9 @@ class TopicEstimator(Estimator):
         def predict(batch: Batch) -> Tensor:
             return self._expected(modality, self._draws(batch.without(modality)), concept)
 
-        return self._features(modality, self._map(data, predict))
+        return self._features(
+            modality, self._map(data, predict, self._batch_rows(self.schema_.width(modality)))
+        )
 
     def inverse_transform(self, theta: Any, modality: str, concept: str | None = None) -> Array:
         """From proportions, as `transform(X, concept)` gives them, to a modality's features.
@@ -269,7 +271,7 @@ class TopicEstimator(Estimator):
 
         self.category_sizes_ = {
             concept: np.bincount(column, minlength=sizes[concept])
-            for concept, column in zip(sizes, self._map(data, largest).T, strict=True)
+            for concept, column in zip(sizes, self._map(data, largest).astype(int).T, strict=True)
         }
 
     def _check(self, X: Any) -> MultimodalData:
@@ -290,16 +292,24 @@ class TopicEstimator(Estimator):
         """How many numbers a row takes in the modalities that are not handled sparsely."""
         return 0
 
-    def _batch_rows(self) -> int:
-        return min(_BATCH_ROWS, max(16, _DENSE_BATCH_ENTRIES // max(self._dense_width(), 1)))
+    def _batch_rows(self, n_outputs: int = 0) -> int:
+        return min(
+            _BATCH_ROWS, max(16, _DENSE_BATCH_ENTRIES // max(self._dense_width() + n_outputs, 1))
+        )
 
-    def _map(self, data: MultimodalData, compute: Callable[[Batch], Tensor]) -> Array:
-        """Apply a function batch by batch, each time with the same noise."""
-        results = []
-        for batch in self._batcher(data).in_order(self._batch_rows()):
+    def _map(
+        self, data: MultimodalData, compute: Callable[[Batch], Tensor], max_rows: int | None = None
+    ) -> Array:
+        """Apply a function batch by batch, each time with the same noise. Gives float64."""
+        results = None
+        for batch in self._batcher(data).in_order(max_rows or self._batch_rows()):
             with self._isolated():
-                results.append(compute(batch).detach().cpu().numpy())
-        return np.concatenate(results)
+                found = compute(batch).detach().cpu()
+            if results is None:
+                results = np.empty((len(data), *found.shape[1:]))
+            results[batch.rows.cpu().numpy()] = found.numpy()
+        assert results is not None
+        return results
 
     @torch.no_grad()
     def _expected(self, modality: str, draws: Proportions, concept: str | None) -> Tensor:
@@ -327,6 +337,6 @@ class TopicEstimator(Estimator):
 
 def _normalised(rows: Array) -> Array:
     """In float64, where NumPy's samplers insist on a sum of 1."""
-    rows = rows.astype(float)
+    rows = rows.astype(float, copy=False)
     rows /= np.maximum(rows.sum(1, keepdims=True), np.finfo(float).tiny)
     return rows

@@ -18,14 +18,18 @@ class CountEncoder(nn.Module):
         self.weight = nn.Parameter((log_frequencies - log_frequencies.mean(0)).T.contiguous())
 
     def forward(self, x: Values) -> Tensor:
-        if isinstance(x, SparseRows):
-            return matmul(x.keep("root_frequencies", _root_frequencies), self.weight)
-        return (x / x.sum(1, keepdim=True).clamp_min(1e-30)).sqrt() @ self.weight
+        roots, scales = x.keep("roots", _roots) if isinstance(x, SparseRows) else _roots(x)
+        return matmul(roots, self.weight) * scales
 
 
-def _root_frequencies(x: SparseRows) -> Values:
-    totals = row_sums(x, x.values).clamp_min(1e-30)
-    return x.with_values((x.values / totals.index_select(0, x.entry_rows())).sqrt()).quickest()
+def _roots(x: Values) -> tuple[Values, Tensor]:
+    """The square roots of the counts, and what turns them into those of frequencies."""
+    roots: Values
+    if isinstance(x, Tensor):
+        roots, totals = x.sqrt(), x.sum(1)
+    else:
+        roots, totals = x.with_values(x.values.sqrt()).quickest(), row_sums(x, x.values)
+    return roots, totals.clamp_min(1e-30).rsqrt()[:, None]
 
 
 class RealEncoder(nn.Module):

@@ -60,7 +60,7 @@ class Start:
         x, observed = self.batch.values[modality], self.batch.observed[modality]
         n_owners = len(self.structure.owners(modality))
         members = self.members_of(modality) * self.batch.row_weights(modality)[:, None] / n_owners
-        sizes, sums = members.sum(0), transposed_matmul(x, members).T
+        sizes, sums = members.sum(0), transposed_matmul(x, members).T.contiguous()
         overall = sums.sum(0) / sizes.sum()
         means = torch.where(sizes[:, None] > 0, sums / sizes[:, None], overall)
         if isinstance(x, SparseRows):

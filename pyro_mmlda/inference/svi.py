@@ -19,7 +19,7 @@ from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.inference.elbo import Program, elbo_terms
 from pyro_mmlda.inference.gradients import EPOCHS_THAT_REPAY_CAPTURE, Gradients, capture, gradients
-from pyro_mmlda.inference.isolation import one_thread, resolve_seed, seeded
+from pyro_mmlda.inference.isolation import one_thread, seeded
 from pyro_mmlda.inference.optimiser import Optimiser
 from pyro_mmlda.inference.progress import progress_bar
 from pyro_mmlda.inference.schedule import Schedule
@@ -160,9 +160,9 @@ class SVILoop:
         self._set_training_mode(True)
         device, replaying = epochs.batcher.device, self._should_replay(stage, epochs)
         # Each epoch has its own seeds, so it is the same after a restart and in every process.
-        with seeded(resolve_seed([self._seed, self.n_epochs]), device):
+        with seeded(hash((self._seed, self.n_epochs)), device):
             batches = itertools.islice(epochs, stage.schedule.last_step - stage.steps)
-        with seeded(resolve_seed([self._seed, self.n_epochs, 1 + processes.rank()]), device):
+        with seeded(hash((self._seed, self.n_epochs, processes.rank())), device):
             means, finite = _means((len(b), self._step(stage, b, replaying)) for b in batches)
         if not all(finite):
             raise _divergence(self.n_steps - len(finite) + 1 + finite.index(False))

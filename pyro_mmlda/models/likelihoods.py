@@ -56,7 +56,7 @@ class _Multinomial(Likelihood):
 class Mixture(_Multinomial):
     """`Multinomial(theta softmax(W))`, mMLDA's own likelihood. Its cost follows the non-zeros."""
 
-    step_scale = 5.0  # A rare feature's logit has far to go.
+    step_scale = 8.0  # A rare feature's logit has far to go.
 
     @classmethod
     def fixed_at(cls, components: Tensor) -> "Mixture":
@@ -68,7 +68,7 @@ class Mixture(_Multinomial):
         return MixtureMultinomial(proportions, self.logits.softmax(-1), totals)
 
     def expected(self, draws: Tensor) -> Tensor:
-        return super().expected(draws.mean(0, keepdim=True))
+        return draws.mean(0) @ self.logits.softmax(-1)
 
 
 class Product(_Multinomial):
