@@ -9,12 +9,12 @@ import numpy as np
 import pyro
 import pytest
 import torch
-from scipy import sparse
+from scipy import sparse, stats
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 
-from pyro_mmlda import Concept, MultimodalData, TokensPerRow, matched_accuracy
+from pyro_mmlda import Concept, DeepMMLDA, MultimodalData, TokensPerRow, matched_accuracy
 from pyro_mmlda.datasets import make_planted
 
 
@@ -36,7 +36,7 @@ def test_results_have_the_documented_shapes_and_sums(fitted, X):
         (fitted.transform(X), (90, 3)),
         (fitted.transform(X, concept="c1"), (90, 3)),
         (fitted.predict_modality({"m0": X["m0"]}, "m1"), (90, 12)),
-        (fitted.inverse_transform(fitted.transform(X), "m1"), (90, 12)),
+        (fitted.inverse_transform(fitted.transform(X), "m1", None), (90, 12)),
         (fitted.components_["m1"], (3, 12)),
         (fitted.links_["c1"], (3, 3)),
     ]
@@ -70,7 +70,9 @@ def test_pure_proportions_give_back_the_components(fitted):
     features = fitted.inverse_transform(np.eye(3), "m1", concept="c1")
     np.testing.assert_allclose(features, fitted.components_["m1"], atol=1e-6)
     through_links = fitted.links_["c1"] @ fitted.components_["m1"]
-    np.testing.assert_allclose(fitted.inverse_transform(np.eye(3), "m1"), through_links, atol=1e-6)
+    with pytest.warns(UserWarning, match="read as topics, but could be categories"):
+        features = fitted.inverse_transform(5 * np.eye(3), "m1")
+    np.testing.assert_allclose(features, through_links, atol=1e-6)
 
 
 def test_samples_resemble_the_training_rows(fitted, X):
@@ -118,6 +120,7 @@ def test_missing_modalities_and_rows_of_any_length(make, planted, X):
     theta = fit.transform(X)
     assert matched_accuracy(planted.labels["topic"], theta.argmax(1)) > 0.85
     np.testing.assert_allclose(theta[15], 1 / fit.n_topics_, atol=1e-6)
+    assert fit.category_sizes_["c0"].sum() == 89
     scores = fit.score_samples(X)
     assert np.isfinite(scores).all()
     assert scores[15] == pytest.approx(0, abs=0.05)
@@ -137,6 +140,7 @@ def test_a_small_class_is_not_lost_to_half_of_a_large_one(make):
 
 
 @pytest.mark.parametrize("counts", [np.ones((1, 3)), np.ones((5, 1)), np.eye(2), np.ones((9, 4))])
+@pytest.mark.filterwarnings("ignore:.* rows cannot fill")
 def test_degenerate_data_gives_finite_results(counts, make):
     concepts = {"a": Concept(4, ["x"]), "b": Concept(1, ["y"])}
     fit = make(concepts).fit({"x": counts, "y": counts})
@@ -235,3 +239,29 @@ def test_grid_search_reaches_a_concepts_size(make, X):
     search = GridSearchCV(make(concepts), grid, cv=2).fit(MultimodalData({"m0": X["m0"]}))
     assert search.best_estimator_.n_categories_ == {"thing": 3}
     assert concepts["thing"].n_categories == 2
+
+
+def test_the_topics_of_well_mixed_rows_are_recovered():
+    rng = np.random.default_rng(0)
+    topics = rng.dirichlet(np.full(200, 0.1), 6)
+    counts = rng.multinomial(150, rng.dirichlet(np.full(6, 0.5), 800) @ topics)
+    found = DeepMMLDA(6, random_state=0).fit(counts).components_["x"]
+    assert (np.abs(topics[:, None] - found).sum(2).min(1) / 2).mean() < 0.08
+
+
+def test_rounded_proportions_are_still_proportions(make):
+    planted = make_planted(150, 4, 4, 1, n_tokens=60, n_features=200)
+    rounded = np.round(planted.X["m0"].to_numpy() / 60, 2)
+    assert matched_accuracy(planted.labels["c0"], make(4).fit_predict(rounded)) > 0.98
+
+
+def test_huge_rows_are_scored_precisely(make):
+    counts = np.random.default_rng(0).multinomial(10**8, [0.1, 0.2, 0.3, 0.4], 5)
+    fit = make(1).fit(counts)
+    exact = stats.multinomial.logpmf(counts, 10**8, fit.components_["x"][0])
+    np.testing.assert_allclose(fit.score_samples(counts), exact, rtol=0.01, atol=0.5)
+
+
+def test_a_default_device_does_not_reach_a_fit(make, planted):
+    with torch.device("meta"):
+        assert make(planted.concepts, 3).fit(planted.X).transform(planted.X).shape == (90, 3)

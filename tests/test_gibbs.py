@@ -10,6 +10,7 @@ from scipy.special import gammaln
 from sklearn.exceptions import ConvergenceWarning
 
 from pyro_mmlda import Concept, GibbsKernel, GibbsMMLDA, Priors, Sampling, matched_accuracy
+from pyro_mmlda.datasets import make_planted
 from pyro_mmlda.inference import chains, sweeps
 from pyro_mmlda.inference.matching import renumber
 from pyro_mmlda.kernels.assignments import assign
@@ -149,3 +150,12 @@ def test_ctrl_c_leaves_a_usable_model(at_sweep, shape, planted, monkeypatch):
         fit = GibbsMMLDA(planted.concepts, 3, sampling=BRIEF, random_state=0).fit(planted.X)
     assert fit.draws_.shape == shape
     assert matched_accuracy(planted.labels["c0"], fit.predict(planted.X, "c0")) > 0.9
+
+
+def test_a_rows_categories_follow_its_own_tokens_where_topics_cannot():
+    planted = make_planted(300, 4, 4, 2, noise=1.0, n_tokens=60)
+    fit = GibbsMMLDA(planted.concepts, 8, sampling=BRIEF, random_state=0).fit(planted.X)
+    assert (
+        min(matched_accuracy(planted.labels[c], fit.predict(planted.X, c)) for c in ("c0", "c1"))
+        > 0.95
+    )

@@ -46,7 +46,7 @@ def test_the_controller_accepts_gains_and_gives_up_after_refusals():
 
 def test_the_papers_rule_compares_the_relative_gain_with_gamma():
     rule = ElboRule(lambda partition: [-120, -100, -96][partition.size - 1], gamma=0.05)
-    controller = GrowthController("topics", Scripted(0, 1, 2), rule, 10, 1)
+    controller = GrowthController("topics", Scripted(0, 10, 20), rule, 10, 1)
     controller.grow()
     assert decisions(controller) == [("accept", 2, 0.2), ("refuse", 2, pytest.approx(4 / 96))]
 

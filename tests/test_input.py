@@ -75,6 +75,7 @@ def test_a_masked_row_may_hold_anything(fitted, X):
         (lambda X: {"m1": pd.DataFrame(X["m1"]).assign(name="a")}, "'name' of modality 'm1'"),
         (lambda X: {"m1": pd.DataFrame(X["m1"]).rename(columns={2: "b"})}, "Column 2 of .*'m1'"),
         (lambda X: {"m1": X["m1"][:0]}, "no rows"),
+        (lambda X: list(X.values()), "list of matrices"),
         (lambda X: {}, "at least one modality"),
     ],
 )
@@ -119,3 +120,9 @@ def test_an_impossible_option_is_refused_by_name(options, message, deep, planted
 def test_a_modality_that_is_never_observed_is_refused(make, planted, X):
     with pytest.raises(ValueError, match="'m2' is observed in none"):
         make(planted.concepts).fit(X | {"m2": 0 * X["m2"]})
+
+
+@pytest.mark.parametrize(("unit", "offset"), [(1, 1.7e9), (1e-25, 0), (1e20, 0)])
+def test_real_values_beyond_single_precision_are_refused(unit, offset, deep, X):
+    with pytest.raises(ValueError, match=r"modality 'x' varies by|Scale the modality down"):
+        deep(3, likelihoods="gaussian").fit(X["m0"] * unit + offset)

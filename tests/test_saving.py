@@ -39,7 +39,7 @@ def test_options_survive_and_a_new_process_agrees(deep, X, tmp_path):
     }
     concepts = {"type": Concept(np.int64(3), ["m0", "m1"]), "value": Concept(2, ["m1", "m2"])}
     fit = deep(concepts, **options).fit(X)
-    fit.save(tmp_path / "model")
+    fit.set_params(likelihoods="mixture").save(tmp_path / "model")
     assert load(tmp_path / "model").priors == options["priors"]
     np.savez(tmp_path / "X.npz", **X)
     script = (

@@ -50,6 +50,8 @@ def _check_comparable(fits: Mapping[str, Scored], modalities: list[str]) -> None
             raise ValueError(f"{name!r} is not a fitted topic model, so it has no likelihood.")
     for modality in modalities:
         kinds = {name: fit.schema_.kinds.get(modality) for name, fit in fits.items()}
+        if lacking := [name for name, kind in kinds.items() if kind is None]:
+            raise ValueError(f"{lacking} did not fit {modality!r}. Leave it out of held_out.")
         if len(set(kinds.values())) > 1:
             raise ValueError(
                 f"The fits treat modality {modality!r} differently: {kinds}. Tokens are scored "

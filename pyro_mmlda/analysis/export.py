@@ -101,7 +101,7 @@ def to_arviz(
     if "log_likelihood" in chosen and row_log_likelihood is not None:
         found["log_likelihood"] = {"x": row_log_likelihood}
     if "observed_data" in chosen:
-        found["observed_data"] = {name: site["value"].to_dense() for name, site in observed.items()}
+        found["observed_data"] = {name: _value(site) for name, site in observed.items()}
     if "sample_stats" in chosen and draws.stats:
         found["sample_stats"] = draws.stats
     per_row = {name for name, site in (unobserved | observed).items() if is_per_row(site)}
@@ -128,13 +128,19 @@ def _collect(runs: Iterable[Program], batch: Batch, wanted: Sites, shape: tuple[
     for position, run in enumerate(runs):
         nodes = poutine.trace(run).get_trace(batch).nodes
         for name in wanted:
-            value, mask = nodes[name]["value"], nodes[name]["mask"]
-            if isinstance(mask, Tensor):  # A missing row is zeros, as it is in the observed data.
-                value = value * mask.reshape(mask.shape + (1,) * nodes[name]["fn"].event_dim)
+            value = _value(nodes[name])
             if name not in group:
                 group[name] = torch.empty(*shape, *value.shape, dtype=value.dtype)
             group[name][divmod(position, shape[1])] = value
     return group
+
+
+def _value(site: Any) -> Tensor:
+    """Masked rows are NaN, as ArviZ marks missing data. A missing multinomial row has no tokens."""
+    value, mask = site["value"].to_dense(), site["mask"]
+    if not isinstance(mask, Tensor):
+        return value
+    return torch.where(mask.reshape(mask.shape + (1,) * site["fn"].event_dim), value, torch.nan)
 
 
 def _tree(groups: Mapping[str, Group], per_row: set[str], labels: Labels, method: str) -> Any:

@@ -82,8 +82,6 @@ class Batcher:
     dtype: torch.dtype = torch.float32
     sparse: bool = True
     """Whether tokens become `SparseRows`. Stock Pyro tools need dense tensors."""
-    n_total: int | None = None
-    """The size of the data set that the rows stand for, if they are only a part of it."""
 
     def __len__(self) -> int:
         return len(self.data)
@@ -94,18 +92,16 @@ class Batcher:
         for name, matrix in self.data.matrices.items():
             part = matrix[rows].astype(float, copy=False)
             if self._stays_sparse(name):
-                part = sparse.csr_array(part.reshape(len(rows), self.schema.width(name)))
+                part = sparse.csr_array(part.reshape(len(rows), -1))
                 values[name] = SparseRows.from_scipy(part, self.dtype)
             else:
-                part = dense(part).reshape(len(rows), self.schema.width(name))
+                part = dense(part).reshape(len(rows), -1)
                 values[name] = self._tensor(part)
             total = part.sum(axis=1)
             observed[name] = torch.from_numpy(self.data.observed[name][rows])
             totals[name] = self._tensor(total)
             weights[name] = self._weight(name, total)
-        batch = Batch(
-            values, observed, totals, weights, torch.from_numpy(rows), self.n_total or len(self)
-        )
+        batch = Batch(values, observed, totals, weights, torch.from_numpy(rows), len(self))
         return batch if self.device == CPU else batch.to(self.device)
 
     def whole(self) -> Batch:

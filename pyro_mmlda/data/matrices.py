@@ -36,6 +36,8 @@ def as_matrix(name: str, source: Any) -> Matrix:
         )
     if not sparse.issparse(matrix):
         return matrix
+    if matrix.ndim > 2:
+        raise ValueError(f"Sparse modality {name!r} must be (rows, features). Reshape it.")
     if matrix.format == "csr" and (shared := sparse.csr_array(matrix)).has_canonical_format:
         return shared
     # Widen first, since repeated entries are summed and a narrow integer would overflow.

@@ -74,6 +74,8 @@ class MultimodalData:
         """The rows at some positions, in a slice, or under a boolean mask."""
         if isinstance(rows, str):
             raise TypeError(f"Indexing selects rows. For a modality use data.matrices[{rows!r}].")
+        if isinstance(rows, pd.Series) and rows.dtype == bool and self.index is not None:
+            _shared_index({"the data": self.index, "the mask": rows.index})
         rows = np.atleast_1d(np.arange(len(self))[rows])
         part = copy.copy(self)
         part.matrices = {name: matrix[rows] for name, matrix in self.matrices.items()}
@@ -91,6 +93,10 @@ class MultimodalData:
         part.observed = {name: self.observed[name] for name in names}
         part.columns = {name: self.columns[name] for name in names if name in self.columns}
         return part
+
+    def has_any(self) -> Array:
+        """For each row, whether any modality is observed."""
+        return np.any(list(self.observed.values()), axis=0)
 
     def digest(self) -> str:
         """A fingerprint of the values, whether they are stored densely or sparsely."""
@@ -114,6 +120,8 @@ def as_multimodal(X: Any) -> MultimodalData:
 def _by_name(X: Any) -> dict[str, Any]:
     if isinstance(X, MultimodalData):
         return X.matrices
+    if isinstance(X, list | tuple) and X and np.ndim(X[0]) > 1:
+        raise TypeError("X is a list of matrices. Name them: {'image': X[0], 'words': X[1]}.")
     # SciPy's dictionary-of-keys matrix is a Mapping too.
     if not isinstance(X, Mapping) or hasattr(X, "shape"):
         return {BARE_MODALITY: X}

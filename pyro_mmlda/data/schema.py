@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
 import pandas as pd
 
-from pyro_mmlda.data.matrices import Matrix, refuse_values, row_totals, value_range
+from pyro_mmlda.data.matrices import Matrix, dense, refuse_values, row_totals, value_range
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.structure import check_name
 
 Kind: TypeAlias = Literal["tokens", "counts", "real"]
 """Tokens are counts whose row total is given, so that a row of zeros observes nothing."""
 
-MAX_COUNT = 1e12
+MAX_VALUE = 1e12
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,25 @@ def _check_counts(name: str, matrix: Matrix) -> None:
             f"Counts cannot be negative. For real values pass likelihoods={{{name!r}: 'gaussian'}}."
         )
         refuse_values(name, matrix, lambda values: values < 0, cure)
-    if highest > MAX_COUNT:
-        cure = f"Counts above {MAX_COUNT:g} are not supported. Scale the modality down."
-        refuse_values(name, matrix, lambda values: values > MAX_COUNT, cure)
+    if highest > MAX_VALUE:
+        cure = f"Counts above {MAX_VALUE:g} are not supported. Scale the modality down."
+        refuse_values(name, matrix, lambda values: values > MAX_VALUE, cure)
+
+
+def check_single_precision(data: MultimodalData, schema: Schema, training: bool) -> None:
+    """Refuse real values that float32 would overflow on or, in training, could not tell apart."""
+    for name, matrix in data.matrices.items():
+        if schema.kinds[name] != "real":
+            continue
+        if max(map(abs, value_range(matrix))) > MAX_VALUE:
+            cure = f"Values beyond {MAX_VALUE:g} are not supported. Scale the modality down."
+            refuse_values(name, matrix, lambda values: abs(values) > MAX_VALUE, cure)
+        if training:
+            sample = dense(matrix[np.flatnonzero(data.observed[name])[:1000]]).astype(float)
+            spread, centre = sample.std(0).ravel(), np.abs(sample.mean(0)).ravel()
+            lost = (spread > 1e-13 * centre) & (spread < np.maximum(1e-5 * centre, 1 / MAX_VALUE))
+            for column in np.flatnonzero(lost)[:1]:
+                raise ValueError(
+                    f"Column {column} of modality {name!r} varies by {spread[column]:g} about "
+                    f"{centre[column]:g}, too little for single precision. Standardise it."
+                )

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from pyro_mmlda.data.matrices import Array, row_totals
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.schema import Schema
@@ -61,13 +63,16 @@ def _balance(name: str, data: MultimodalData, schema: Schema) -> float:
     if schema.kinds[name] == "tokens":
         lengths = _lengths(name, data)
         length = float(lengths.mean())
-        # A file's rounding moves a sum a little off 1. One whole token is not a proportion.
-        if lengths.max() < 1.1 and row_totals(data.matrices[name], lambda x: x % 1).any():
+        n_nonzero = row_totals(data.matrices[name], np.sign)[data.observed[name]].mean()
+        # Proportions or TF-IDF, whose values are mostly below a count of 1, however rounded.
+        if length < 0.5 * n_nonzero or length < min(1.2, n_nonzero):
             return BALANCED_LENGTH / length
     return min(1.0, BALANCED_LENGTH / length) if len(schema.kinds) > 1 else 1.0
 
 
 def _positive(values: Mapping[str, float], modalities: list[str]) -> dict[str, float]:
+    if not isinstance(values, Mapping):
+        raise ValueError(f"TokensPerRow takes {{modality: length}}, not {values!r}.")
     for name, value in values.items():
         check_name("modality in weights", name, modalities)
         if not isinstance(value, Real) or not 0 < float(value) < math.inf:

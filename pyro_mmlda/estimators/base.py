@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -29,6 +30,8 @@ class Estimator(BaseEstimator):
     _facts: tuple[str, ...] = ("schema_", "seed_", "history_")
     schema_: Schema
     seed_: int
+    fitted_parameters_: dict[str, Any]
+    """What is saved, since `set_params` may follow a fit."""
     history_: pd.DataFrame
     modules_: nn.ModuleDict
     device_: torch.device
@@ -49,11 +52,11 @@ class Estimator(BaseEstimator):
         `checkpoint` file, the same call resumes a fit that was killed, and ends as it would have.
         """
         fitted, data = self._blank(), as_multimodal(X)
-        seeded = isinstance(getattr(self, "random_state", None), Integral)
-        if checkpoint is not None and not (hasattr(self, "training") and seeded):
+        has_seed = isinstance(getattr(self, "random_state", None), Integral)
+        if checkpoint is not None and not (hasattr(self, "training") and has_seed):
             raise ValueError("A checkpoint needs a fit by SVI, and an integer random_state.")
         if hasattr(self, "training"):
-            fitted._join_processes(len(data), seeded)
+            fitted._join_processes(len(data), has_seed)
         fitted.checkpoint_ = None if checkpoint is None else CheckpointFile(checkpoint)
         with fitted._isolated():
             fitted._fit(data, validation)
@@ -66,7 +69,7 @@ class Estimator(BaseEstimator):
         check_is_fitted(self)
         description = {
             "class": type(self).__name__,
-            "parameters": self.get_params(deep=False),
+            "parameters": self.fitted_parameters_,
             "facts": {name: getattr(self, name) for name in self._facts},
         }
         storage.write(path, description, self.modules_.state_dict())
@@ -92,18 +95,23 @@ class Estimator(BaseEstimator):
 
     def _blank(self) -> Self:
         """An unfitted twin, with its seed and device chosen."""
+        for name, parameter in inspect.signature(type(self)).parameters.items():
+            group, given = type(parameter.default), getattr(self, name)
+            if dataclasses.is_dataclass(group) and not isinstance(given, group):
+                raise TypeError(f"{name} must be {group.__name__}(...), not {given!r}.")
         blank = copy.copy(self)
         blank.__dict__ = {name: v for name, v in vars(self).items() if not name.endswith("_")}
+        blank.fitted_parameters_ = self.get_params(deep=False)
         blank.seed_ = resolve_seed(getattr(self, "random_state", 0))
         blank.device_ = resolve_device(getattr(self, "device", "cpu"))
         return blank
 
-    def _join_processes(self, n_rows: int, seeded: bool) -> None:
+    def _join_processes(self, n_rows: int, has_seed: bool) -> None:
         """Under `torchrun` all processes train one model, so they must agree on what it is."""
         processes.join(self.device_)
         calls = processes.gather((self.seed_, n_rows))
         self.seed_ = calls[0][0]
-        if len({(seed if seeded else None, size) for seed, size in calls}) > 1:
+        if len({(seed if has_seed else None, size) for seed, size in calls}) > 1:
             raise ValueError(
                 "Every process must be given the whole of X and the same random_state. "
                 "Each then trains on its own share of the rows."

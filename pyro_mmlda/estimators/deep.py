@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import pandas as pd
 import torch
 from pyro import poutine
@@ -87,8 +88,8 @@ class DeepMMLDA(BayesianEstimator):
         self.random_state = random_state
 
     @property
-    def guide_(self) -> DeepGuide:
-        return self.modules_["guide"]  # type: ignore[return-value]
+    def guide_(self) -> Any:
+        return self.modules_["guide"]
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Learn from more rows, without the earlier ones. The first call is `fit`.
@@ -100,19 +101,24 @@ class DeepMMLDA(BayesianEstimator):
             return self.fit(X)
         data, updated = self._check(X), copy.copy(self)
         updated.modules_ = copy.deepcopy(self.modules_)
-        n_rows = len(data) + int(next(iter(self.category_sizes_.values())).sum())
+        updated.n_rows_ = n_rows = self.n_rows_ + len(data)
+        for name, likelihood in updated.model_.likelihoods.items():
+            sizes = [self.category_sizes_[owner] for owner in self.structure_.owners(name)]
+            rows = self.model_.origin.new_tensor(np.concatenate(sizes)) / len(sizes)
+            likelihood.remember(self.weights_[name] * rows, self.row_lengths_[name])
+        # The networks and links have no such prior, so a lower rate keeps what they know.
         options = self.training.with_defaults(**DEFAULTS)
         options = replace(options, learning_rate=(options.learning_rate or 0) * len(data) / n_rows)
         with isolated(resolve_seed([self.seed_, n_rows]), self.device_):
             loop = SVILoop(updated.model_, updated.guide_, options)
             loop.n_epochs, loop.n_steps = map(int, self.history_[["epoch", "step"]].max().fillna(0))
-            epochs = self._epochs(replace(self._batcher(data), n_total=n_rows))
+            epochs = self._epochs(self._batcher(data))
             loop.run_steps(epochs, max(_PARTIAL_STEPS, 2 * len(epochs)), "partial")
         updated.history_ = pd.concat([self.history_, pd.DataFrame(loop.history)], ignore_index=True)
         updated.modules_.zero_grad()
         updated._count_categories(data)
-        for concept, sizes in self.category_sizes_.items():
-            updated.category_sizes_[concept] += sizes
+        for concept, earlier in self.category_sizes_.items():
+            updated.category_sizes_[concept] += earlier
         self.__dict__ = updated.__dict__
         return self
 
@@ -163,9 +169,12 @@ class DeepMMLDA(BayesianEstimator):
 
     def _start_concepts(self, batcher: Batcher) -> Start:
         start = self._find_start(batcher)
-        self._create(
-            {name: start.categories(name, self.priors_) for name in self.structure_.widths}
-        )
+        categories = {name: start.categories(name, self.priors_) for name in self.structure_.widths}
+        for concept, modalities in self.structure_.members.items():
+            # Where the model is true its likelihood finds the categories, and an anchor misleads.
+            if self.priors.anchor is None and start.is_admixture(concept):
+                categories |= {name: replace(categories[name], anchor=0.0) for name in modalities}
+        self._create(categories)
         self.modules_.to(self.device_).eval()
         for name in self.encoders or {}:
             stages.teach_encoder(name, self.guide_.encoders[name], start)
@@ -208,7 +217,7 @@ class DeepMMLDA(BayesianEstimator):
 
     def _add_topics(self) -> None:
         self.model_.topics = SoftmaxTopics(self.n_topics_, self.structure_, self.priors_)
-        self.guide_.add_topics(self.n_topics_)
+        self.guide_.add_topics(self.n_topics_, self.n_topics_)
 
     def _epochs(self, batcher: Batcher) -> Epochs:
         # Each step also updates every parameter, which larger batches repay on large data.

@@ -66,7 +66,8 @@ class GibbsMMLDA(BayesianEstimator):
         """Every chain's psi and phi, with categories and topics numbered alike throughout."""
         stored: Any = self.modules_["draws"]
         latents = stored.as_dict()
-        return Draws("Gibbs", latents, {FIT: latents.pop(FIT)})
+        fit = latents.pop(FIT)
+        return Draws("Gibbs", latents, {FIT: fit})
 
     def _fit(self, X: Any, validation: Any) -> None:
         if validation is not None:
@@ -116,7 +117,9 @@ class GibbsMMLDA(BayesianEstimator):
         return self.model_.spread(theta[None], self.model_.estimates.as_dict())
 
     def _log_evidence(self, batch: Batch) -> Tensor:
-        return fold_in.log_evidence(self.model_, [self.model_.estimates.as_dict()], batch)[0]
+        # Stored in float32 they sum to a little off 1, which a very long row would multiply.
+        estimates = {n: x / x.sum(1, True) for n, x in self.model_.estimates.as_dict().items()}
+        return fold_in.log_evidence(self.model_, [estimates], batch)[0]
 
     def _likelihood(self, modality: str) -> Likelihood:
         return Mixture.fixed_at(self.model_.estimates[sites.components(modality)])

@@ -93,7 +93,7 @@ class RSBMMLDA(DeepMMLDA):
         return self.concepts == "auto"
 
     def _find_start(self, batcher: Batcher) -> Start:
-        self.decisions_: list[Record] = []
+        self._decisions: list[Record] = []
         self.slots_: dict[str, Any] = {}
 
         def search(concept: str, views: list[View], size: int) -> Tensor:
@@ -105,7 +105,7 @@ class RSBMMLDA(DeepMMLDA):
                 self.growth.patience,
             )
             return (
-                GrowthController(concept, Clusterings(views), rule, cap, patience, self.decisions_)
+                GrowthController(concept, Clusterings(views), rule, cap, patience, self._decisions)
                 .grow()
                 .members
             )
@@ -117,8 +117,8 @@ class RSBMMLDA(DeepMMLDA):
     def _train(
         self, loop: SVILoop, start: Start, epochs: Epochs, validation: Epochs | None
     ) -> None:
-        loop.history += self.decisions_
-        self.decisions_ = loop.history
+        loop.history += self._decisions
+        self._decisions = loop.history
         if not self.structure_.n_topics:
             loop.converge(epochs, validation)
             return
@@ -145,13 +145,14 @@ class RSBMMLDA(DeepMMLDA):
     def _controller(self, members: dict[str, Tensor], rule: Rule) -> GrowthController:
         cap, patience = self.growth.max_topics, self.growth.patience
         return GrowthController(
-            "topics", LatentClasses(members), rule, cap, patience, self.decisions_
+            "topics", LatentClasses(members), rule, cap, patience, self._decisions
         )
 
     def _install(self, partition: Partition, members: dict[str, Tensor]) -> None:
         """Set the upper layer to a partition, keeping the parameters that it already has."""
         if self.model_.topics is None:
-            self._create_topics(max(_LEAST_LATENTS, partition.size))
+            n_latents = max(_LEAST_LATENTS, partition.size)
+            self.model_.topics = StickTopics(n_latents, self.structure_, self.priors_)
         stages.start_topics(self.guide_, partition.members, members)
         self._note_slots()
         self.modules_.to(self.device_).eval()
@@ -175,14 +176,12 @@ class RSBMMLDA(DeepMMLDA):
             "live": topics.slots,
             "all": len(topics.sticks.offsets),
             "latents": topics.n_latents,
+            "classes": len(self.guide_.topics.means),
         }
         self.structure_ = replace(self.structure_, n_topics=len(topics.slots))
         self.model_.structure = self.guide_.structure = self.structure_
 
     def _add_topics(self) -> None:
-        self._create_topics(self.slots_["latents"])
+        self.model_.topics = StickTopics(self.slots_["latents"], self.structure_, self.priors_)
         self.model_.topics.use_slots(self.slots_["live"], self.slots_["all"])
-
-    def _create_topics(self, n_latents: int) -> None:
-        self.model_.topics = StickTopics(n_latents, self.structure_, self.priors_)
-        self.guide_.add_topics(n_latents)
+        self.guide_.add_topics(self.slots_["classes"], self.slots_["latents"])

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import KeysView, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,8 @@ def write(
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}, because its folder does not exist.")
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
@@ -93,7 +95,7 @@ def _encode(value: Any) -> Any:
         return value.item()
     if value is None or isinstance(value, str | int | float):
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set | KeysView | pd.Index):
         return [_encode(item) for item in value]
     if isinstance(value, np.ndarray):
         return {"type": "array", "value": value.tolist()}

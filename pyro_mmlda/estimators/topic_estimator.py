@@ -1,6 +1,7 @@
 """The methods that every topic model answers, however it was fitted."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,7 @@ from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.completion import split_tokens
 from pyro_mmlda.data.matrices import Array, row_totals
 from pyro_mmlda.data.multimodal import MultimodalData
-from pyro_mmlda.data.schema import Kind, Schema
+from pyro_mmlda.data.schema import Kind, Schema, check_single_precision
 from pyro_mmlda.data.structure import Structure, check_name, positive_integer
 from pyro_mmlda.data.weights import Weights, WeightsOption
 from pyro_mmlda.distributions.multinomial import FactorisedMultinomial
@@ -31,6 +32,8 @@ from pyro_mmlda.models.likelihoods import Likelihood
 from pyro_mmlda.models.priors import Concentrations, Priors
 
 _BATCH_ROWS = 4096
+_MAX_FLOAT32_TOKENS = 1e5
+"""A log-likelihood is the small difference of two terms that grow with a row's length."""
 _DENSE_BATCH_ENTRIES = 1 << 22
 
 
@@ -43,6 +46,7 @@ class TopicEstimator(Estimator):
         "priors_",
         "weighting_",
         "row_lengths_",
+        "n_rows_",
         "category_sizes_",
     )
     _default_priors: Priors
@@ -53,6 +57,7 @@ class TopicEstimator(Estimator):
     priors_: Concentrations
     weighting_: Weights
     row_lengths_: dict[str, float]
+    n_rows_: int
     category_sizes_: dict[str, Array]
     """For each concept, the number of training rows in each category."""
 
@@ -87,36 +92,36 @@ class TopicEstimator(Estimator):
             modality, self._map(data, predict, self._batch_rows(self.schema_.width(modality)))
         )
 
-    def inverse_transform(self, theta: Any, modality: str, concept: str | None = None) -> Array:
+    def inverse_transform(self, theta: Any, modality: str, concept: Any = ...) -> Array:
         """From proportions, as `transform(X, concept)` gives them, to a modality's features.
 
-        Without `concept`, the modality's category proportions are also taken if their number
-        differs from that of the topics.
+        `concept=None` means topics. If it is left out, the number of columns tells which they are.
         """
         check_is_fitted(self)
         given = torch.tensor(np.array(theta, dtype=np.float32, ndmin=2), device=self.device_)
-        owners, sizes = self.structure_.owners(modality), self.structure_.n_categories
-        level = self._level(concept)
-        if level is None and len(owners) == 1 and given.shape[1] != self.n_topics_:
-            level = owners[0]
-        width = self.n_topics_ if level is None else sizes[level]
-        if given.shape[1:] != (width,) or not (given.isfinite() & (given >= 0)).all():
+        level = self._level_of(given.shape[1], modality) if concept is ... else self._level(concept)
+        width = self.n_topics_ if level is None else self.structure_.n_categories[level]
+        valid = given.isfinite().all() and (given >= 0).all() and given.any(-1).all()
+        if given.shape[1:] != (width,) or not valid:
             raise ValueError(
-                f"theta must be (rows, {width}) proportions, finite and not negative, but has "
-                f"shape {tuple(given.shape)}. Pass the `concept` that `transform` was given."
+                f"theta must be (rows, {width}) proportions, none negative and no row all zero, "
+                f"but has shape {tuple(given.shape)}. Pass the `concept` that `transform` had."
             )
-        with torch.no_grad():
-            draws: Proportions = {
-                c: self._categories_given(c, given)[None] for c in owners if level is None
-            }
-            expected = self._expected(modality, draws or {level: given[None]}, level)
-        return self._features(modality, expected.cpu().numpy())
+        given = given / given.sum(1, keepdim=True)
+        draws: Proportions = {level: given[None]}
+        if level is None:
+            owners = self.structure_.owners(modality)
+            draws = {name: self._categories_given(name, given)[None] for name in owners}
+        return self._features(modality, self._expected(modality, draws, level).cpu().numpy())
 
     def score_samples(self, X: Any) -> Array:
         """Each row's marginal log-likelihood, of the raw values, by importance sampling."""
         data = self._check(X)
-        has_any = np.any(list(data.observed.values()), axis=0)
-        return np.where(has_any, self._map(data, self._log_evidence), 0.0)
+        scorer = self
+        if max(row_totals(x).max() for x in data.matrices.values()) > _MAX_FLOAT32_TOKENS:
+            scorer = copy.copy(self)
+            scorer.modules_ = copy.deepcopy(self.modules_).double()
+        return np.where(data.has_any(), scorer._map(data, scorer._log_evidence), 0.0)
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean of `score_samples`."""
@@ -199,6 +204,7 @@ class TopicEstimator(Estimator):
     @torch.no_grad()
     def components_(self) -> Components:
         """For each modality, (categories, features) probabilities; means, if not multinomial."""
+        check_is_fitted(self)
         matrices = {}
         for name in self.structure_.widths:
             pure = torch.eye(self.structure_.total_categories(name), device=self.device_).float()
@@ -210,6 +216,7 @@ class TopicEstimator(Estimator):
     @torch.no_grad()
     def links_(self) -> dict[str, Array]:
         """For each concept, (topics, categories) probabilities. Empty without an upper layer."""
+        check_is_fitted(self)
         if self.structure_.n_topics is None:
             return {}
         pure = torch.eye(self.n_topics_, device=self.device_).float()
@@ -252,6 +259,10 @@ class TopicEstimator(Estimator):
         self.priors_ = Concentrations.resolve(self.priors, self._default_priors, self.structure_)
         self.schema_ = Schema.of(data, {name: kinds[name] for name in self.structure_.widths})
         data = self.schema_.check_training(data)
+        check_single_precision(data, self.schema_, training=True)
+        self.n_rows_ = len(data)
+        if len(data) < (most := max(self.structure_.n_categories.values())):
+            warnings.warn(f"{len(data)} rows cannot fill {most} categories.", stacklevel=2)
         self.weighting_ = Weights.resolve(self.weights, data, self.schema_)
         self.row_lengths_ = {
             name: max(1.0, float(row_totals(matrix)[data.observed[name]].mean()))
@@ -270,13 +281,15 @@ class TopicEstimator(Estimator):
             return torch.stack([proportions[concept].argmax(1) for concept in sizes], 1)
 
         self.category_sizes_ = {
-            concept: np.bincount(column, minlength=sizes[concept])
+            concept: np.bincount(column[data.has_any()], minlength=sizes[concept])
             for concept, column in zip(sizes, self._map(data, largest).astype(int).T, strict=True)
         }
 
     def _check(self, X: Any) -> MultimodalData:
         check_is_fitted(self)
-        return self.schema_.check(X)
+        data = self.schema_.check(X)
+        check_single_precision(data, self.schema_, training=False)
+        return data
 
     def _level(self, concept: str | None) -> str | None:
         """The key of `Proportions` that a user's `concept` argument means."""
@@ -285,8 +298,23 @@ class TopicEstimator(Estimator):
             return concept
         return None if self.structure_.n_topics else next(iter(self.structure_.members))
 
+    def _level_of(self, width: int, modality: str) -> str | None:
+        """The level that has this many proportions, of the topics and the modality's concepts."""
+        sizes = self.structure_.n_categories
+        fitting = [name for name in self.structure_.owners(modality) if sizes[name] == width]
+        if width != self.structure_.n_topics:
+            return fitting[0] if len(fitting) == 1 else self._level(None)
+        if fitting:
+            warnings.warn(
+                f"{width} proportions are read as topics, but could be categories. "
+                f"Pass concept=None for topics, or concept={fitting[0]!r}.",
+                stacklevel=3,
+            )
+        return None
+
     def _batcher(self, data: MultimodalData) -> Batcher:
-        return Batcher(data, self.schema_, self.weighting_, self.device_)
+        dtype = self.model_.origin.dtype if hasattr(self, "modules_") else torch.float32
+        return Batcher(data, self.schema_, self.weighting_, self.device_, dtype)
 
     def _dense_width(self) -> int:
         """How many numbers a row takes in the modalities that are not handled sparsely."""

@@ -7,14 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mmlda.data.batch import Batch
-from pyro_mmlda.guides.evidence import Evidence, EvidenceNetwork
+from pyro_mmlda.guides.evidence import ConceptEvidence, Evidence, TopicEvidence
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.deep import DeepModel
 from pyro_mmlda.models.named import Named
-
-_FIRST_VOTE_SHARE = 0.5
-TOPIC_INPUT_SCALE = 3.0
-"""Proportions are small numbers, on which weights would otherwise learn slowly."""
 
 
 class DeepGuide(nn.Module):
@@ -37,12 +33,12 @@ class DeepGuide(nn.Module):
         self.__dict__["model"] = model
         self.structure, self.hiding = model.structure, hiding
         self.encoders = Named(encoders)
-        self.concepts = Named(
-            {name: self._concept_network(name) for name in self.structure.members}
-        )
-        self.topics: EvidenceNetwork | None = None
-        members = self.structure.members.values()
-        ownership = [[float(name in names) for names in members] for name in self.structure.widths]
+        sizes, members = self.structure.n_categories, self.structure.members
+        self.concepts = Named({c: ConceptEvidence(len(members[c]), sizes[c]) for c in sizes})
+        self.topics: TopicEvidence | None = None
+        ownership = [
+            [float(name in names) for names in members.values()] for name in self.structure.widths
+        ]
         self.register_buffer("ownership", torch.tensor(ownership), persistent=False)
 
     def forward(self, batch: Batch) -> None:
@@ -59,37 +55,25 @@ class DeepGuide(nn.Module):
         """What the data says of each concept's latent and, under None, of the topics'."""
         visible = self._visible(batch)
         seen = dict(zip(self.structure.widths, _columns(visible), strict=True))
-        present = (visible @ self.ownership).clamp_max(1)
+        present = _columns((visible @ self.ownership).clamp_max(1))
         votes = {name: self.encoders[name](x) * seen[name] for name, x in batch.values.items()}
         evidence: dict[str | None, Evidence] = {}
-        summaries = []
-        for (concept, network), any_seen in zip(
-            self.concepts.items(), _columns(present), strict=True
+        for (concept, members), any_seen in zip(
+            self.structure.members.items(), present, strict=True
         ):
-            members = self.structure.members[concept]
-            inputs = [
-                self._votes_for(concept, name, votes.get(name), len(batch)) for name in members
-            ]
-            evidence[concept] = network(torch.cat(inputs + [seen[m] for m in members], 1), any_seen)
-            if self.topics is not None:
-                summaries.append(
-                    evidence[concept].mean.softmax(-1) * (TOPIC_INPUT_SCALE * any_seen)
-                )
+            inputs = [self._votes_for(concept, m, votes.get(m), len(batch)) for m in members]
+            inputs += [seen[name] for name in members]
+            evidence[concept] = self.concepts[concept](torch.cat(inputs, 1), any_seen)
         if self.topics is not None:
-            evidence[None] = self.topics(
-                torch.cat([*summaries, present], 1), present.amax(1, keepdim=True)
+            below = zip(evidence.values(), present, strict=True)
+            proportions = torch.cat(
+                [found.mean.softmax(-1) * any_seen for found, any_seen in below], 1
             )
+            evidence[None] = self.topics(proportions, visible.amax(1, keepdim=True))
         return evidence
 
-    def add_topics(self, n_latents: int) -> None:
-        sizes = self.structure.n_categories
-        self.topics = EvidenceNetwork(sum(sizes.values()) + len(sizes), n_latents)
-
-    def _concept_network(self, concept: str) -> EvidenceNetwork:
-        size, n_members = self.structure.n_categories[concept], len(self.structure.members[concept])
-        network = EvidenceNetwork(n_members * (size + 1), size)
-        network.start_as(_FIRST_VOTE_SHARE * torch.eye(size).repeat(n_members, 1))
-        return network
+    def add_topics(self, n_classes: int, n_latents: int) -> None:
+        self.topics = TopicEvidence(sum(self.structure.n_categories.values()), n_classes, n_latents)
 
     def _votes_for(self, concept: str, modality: str, votes: Tensor | None, n_rows: int) -> Tensor:
         size = self.structure.n_categories[concept]

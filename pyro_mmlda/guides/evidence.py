@@ -5,11 +5,12 @@ from typing import NamedTuple
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
-from torch.nn.functional import hardtanh
+from torch.nn.functional import hardtanh, pad
 
 from pyro_mmlda.distributions import DiagonalNormal
 
 _HIDDEN_UNITS = 32
+_FIRST_VOTE_SHARE = 0.5
 
 
 class Evidence(NamedTuple):
@@ -26,24 +27,21 @@ class Evidence(NamedTuple):
         return DiagonalNormal(mean, total.rsqrt())
 
 
-class EvidenceNetwork(nn.Module):
-    """A linear map, which the start sets, plus a hidden layer that learns to correct it.
+class ConceptEvidence(nn.Module):
+    """The sum of the modalities' votes, plus a hidden layer that learns to correct it.
 
-    The inputs include flags of what was seen, which serve as biases.
+    The inputs are each modality's votes, and then flags of what was seen, which serve as biases.
     """
 
-    def __init__(self, n_inputs: int, n_latents: int) -> None:
+    def __init__(self, n_modalities: int, n_latents: int) -> None:
         super().__init__()
+        n_inputs = n_modalities * (n_latents + 1)
+        summing = _FIRST_VOTE_SHARE * torch.eye(n_latents).repeat(n_modalities, 1)
         self.hidden = nn.Parameter(torch.randn(n_inputs, _HIDDEN_UNITS) / (3 * n_inputs) ** 0.5)
-        self.direct = nn.Parameter(torch.zeros(n_inputs, n_latents))
+        self.direct = nn.Parameter(pad(summing, (0, 0, 0, n_modalities)))
         self.correction = nn.Parameter(torch.zeros(_HIDDEN_UNITS, n_latents))
         self.confidence = nn.Parameter(torch.zeros(_HIDDEN_UNITS, n_latents))
         self.base_confidence = nn.Parameter(torch.zeros(n_latents))
-
-    @torch.no_grad()
-    def start_as(self, weight: Tensor) -> None:
-        """Make the mean the leading inputs times an (inputs, latents) `weight`."""
-        self.direct[: len(weight)] = weight
 
     def forward(self, inputs: Tensor, seen: Tensor) -> Evidence:
         """`seen` is (rows, 1): 1 where there is any input, and 0 elsewhere."""
@@ -52,3 +50,23 @@ class EvidenceNetwork(nn.Module):
         # Bounded hidden units keep the log-precision finite, whatever the input.
         log_precision = torch.addmm(self.base_confidence, hidden, self.confidence)
         return Evidence(mean, log_precision.exp() * seen)
+
+
+class TopicEvidence(nn.Module):
+    """Classifies a row by its categories, and gives each class a mean and a precision of its own.
+
+    A linear map would push every losing topic far down, at such a cost in KL that training would
+    switch the upper layer off.
+    """
+
+    def __init__(self, n_categories: int, n_classes: int, n_latents: int) -> None:
+        super().__init__()
+        self.votes = nn.Parameter(torch.zeros(n_categories, n_classes))
+        self.means = nn.Parameter(torch.zeros(n_classes, n_latents))
+        self.confidence = nn.Parameter(torch.zeros(n_classes, n_latents))
+        self.base_confidence = nn.Parameter(torch.zeros(n_latents))
+
+    def forward(self, proportions: Tensor, seen: Tensor) -> Evidence:
+        classes = proportions.mm(self.votes).softmax(-1)
+        log_precision = torch.addmm(self.base_confidence, classes, self.confidence)
+        return Evidence(classes.mm(self.means), log_precision.exp() * seen)

@@ -66,7 +66,8 @@ def run_chains(
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     # Chains must be equally long: keep the whole ones, or else the part of the first.
     kept = {name: x[: max(1, n_kept // n_draws), : max(1, n_kept)] for name, x in stored.items()}
-    return Draws("Gibbs", kept, {FIT: kept.pop(FIT)}), history
+    fit = kept.pop(FIT)
+    return Draws("Gibbs", kept, {FIT: fit}), history
 
 
 def _states(

@@ -21,6 +21,7 @@ from pyro_mmlda.models.base import Proportions
 from pyro_mmlda.models.dirichlet import DirichletModel
 
 _EM_STEPS = 40
+_OWN_EM_STEPS = 12
 _SWEEPS_PER_DRAW = 10
 _PROPOSAL_CHAINS = 4
 _SHRINKAGES = 1.0, 0.4, 1.0, 0.15, 1.0, 0.4, 1.0, 0.0
@@ -44,9 +45,14 @@ def fold_in(model: DirichletModel, batch: Batch) -> Proportions:
             for concept, slope in slopes.items()
         )
         theta = _normalise(theta * top_slope + model.priors.alpha)
-    own: Proportions = {
-        concept: _normalise(below[concept] * (slope + 1)) for concept, slope in slopes.items()
-    }
+    if model.top:
+        return {model.top: theta}
+    own = below = model.spread(theta, estimates)
+    for _ in range(_OWN_EM_STEPS):
+        slopes = _slopes(model, own, batch)
+        own = {
+            concept: _normalise(own[concept] * x + below[concept]) for concept, x in slopes.items()
+        }
     return own | {model.top: theta}
 
 

@@ -12,6 +12,9 @@ from torch import Tensor
 from pyro_mmlda.data.structure import check_name, positive_integer
 from pyro_mmlda.inference.training import Record
 
+_LEAST_TOTAL_GAIN = 8.0
+"""In nats. A few small gains happen by chance in a few dozen rows, and are no structure."""
+
 
 @dataclass(frozen=True)
 class Growth:
@@ -106,7 +109,7 @@ class GrowthController:
     history: list[Record] = field(default_factory=list)
 
     def grow(self) -> Partition:
-        current = self.partitions.whole()
+        current = whole = self.partitions.whole()
         failures, largest = 0, 1
         while failures < self.patience and current.size < self.cap:
             proposal = self.partitions.larger(current, min(failures, self.cap - current.size - 1))
@@ -119,6 +122,9 @@ class GrowthController:
             # A class that only replaces another is no success, so growth always ends.
             failures = 0 if current.size > largest else failures + 1
             largest = max(largest, current.size)
+        if current.size > 1 and current.evidence - whole.evidence < _LEAST_TOTAL_GAIN:
+            self.record("remove", 1, whole.evidence - current.evidence)
+            current = whole
         if current.size >= self.cap:
             message = f"{self.level!r} grew to its cap of {self.cap}. Raise the cap in Growth."
             warnings.warn(message, stacklevel=2)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,8 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
         pyro.settings.context(**_NO_VALIDATION),
         torch.inference_mode(False),
         torch.enable_grad(),
+        # Entered only if needed, since it slows every operation.
+        nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
     ):
         torch.set_default_dtype(torch.float32)
         try:

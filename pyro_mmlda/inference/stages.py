@@ -9,7 +9,7 @@ from torch.nn.functional import one_hot
 
 from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.epochs import Epochs
-from pyro_mmlda.guides.deep import TOPIC_INPUT_SCALE, DeepGuide
+from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.inference.posterior import proportions_from
 from pyro_mmlda.inference.start import Start, link_frequencies
 from pyro_mmlda.inference.svi import SVILoop
@@ -19,7 +19,6 @@ from pyro_mmlda.models.base import Proportions
 
 _TEACHING_STEPS = 200
 _TEACHING_BATCH = 128
-_FIRST_TOPIC_SHARPNESS = 0.7
 
 
 class _Lesson(nn.Module):
@@ -63,11 +62,13 @@ def current_members(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
 
 def start_topics(guide: DeepGuide, topics: Tensor, members: dict[str, Tensor]) -> None:
     """Set the upper layer of a guide and its model to the (rows, topics) memberships `topics`."""
-    assert guide.model.topics is not None and guide.topics is not None
+    assert guide.model.topics is not None
     logits = {name: link_frequencies(topics, found).log() for name, found in members.items()}
-    to_latent = guide.model.topics.start_at({c: b - b.mean(1, True) for c, b in logits.items()})
-    votes = torch.cat([b - b.mean(0) for b in logits.values()], 1).T
-    guide.topics.start_as(votes @ to_latent * _FIRST_TOPIC_SHARPNESS / TOPIC_INPUT_SCALE)
+    corners = guide.model.topics.start_at({c: b - b.mean(1, True) for c, b in logits.items()})
+    guide.add_topics(*corners.shape)
+    assert guide.topics is not None
+    guide.topics.votes.detach().copy_(torch.cat(list(logits.values()), 1).T)
+    guide.topics.means.detach().copy_(corners)
 
 
 def _sampled(start: Start) -> Batcher:

@@ -12,7 +12,7 @@ from pyro_mmlda.data.batch import CPU, Batch, Batcher
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.inference.clustering import cluster
-from pyro_mmlda.inference.views import Counts, View, view_of
+from pyro_mmlda.inference.views import Counts, View, spans_rows, view_of
 from pyro_mmlda.kernels.sparse import transposed_matmul
 from pyro_mmlda.models.categories import SMOOTHING, Categories
 from pyro_mmlda.models.priors import Concentrations
@@ -50,6 +50,13 @@ class Start:
         }
         sizes = {concept: found.shape[1] for concept, found in members.items()}
         return cls(batcher, replace(structure, n_categories=sizes), batch, members)
+
+    def is_admixture(self, concept: str) -> bool:
+        """Whether the concept's rows look like exact mixtures of its categories."""
+        views = [
+            view_of(m, self.batch, self.batcher.schema) for m in self.structure.members[concept]
+        ]
+        return spans_rows(views, self.structure.n_categories[concept])
 
     def members_of(self, modality: str) -> Tensor:
         """Memberships in the categories of all the modality's concepts, where it is observed."""

@@ -88,9 +88,11 @@ class SVILoop:
     def converge(self, epochs: Epochs, validation: Epochs | None = None) -> None:
         """Train until the loss levels off. With `validation`, keep the epoch that is best on it."""
         options = self.training
-        tolerance = options.tolerance if options.early_stopping else None
-        last_step = options.max_epochs * len(epochs)
-        stage = _Stage("training", Schedule(len(epochs), last_step, tolerance, options.patience))
+        tolerance = float(options.tolerance) if options.early_stopping else None
+        last_step = int(options.max_epochs) * len(epochs)
+        stage = _Stage(
+            "training", Schedule(len(epochs), last_step, tolerance, int(options.patience))
+        )
         self._run(stage, epochs, validation, self.checkpoint)
         if options.early_stopping and not stage.schedule.converged and not self.stopped:
             _warn(
@@ -121,7 +123,9 @@ class SVILoop:
             return
         with seeded(self._seed, epochs.batcher.device):
             self.optimiser.find_parameters(self.model, self.guide, next(iter(epochs)))
-        signature = self._signature(epochs) if checkpoint or processes.count() > 1 else ""
+        signature = (
+            self._signature(epochs, validation) if checkpoint or processes.count() > 1 else ""
+        )
         if len(set(processes.gather(signature))) > 1:
             raise ValueError("The processes differ in their data, options, seed or parameters.")
         if checkpoint and (saved := checkpoint.load(signature)):
@@ -205,11 +209,14 @@ class SVILoop:
         needed = EPOCHS_THAT_REPAY_CAPTURE.get(epochs.batcher.device.type, math.inf)
         return self.traceable and n_steps / len(epochs) >= needed
 
-    def _signature(self, epochs: Epochs) -> str:
+    def _signature(self, epochs: Epochs, validation: Epochs | None) -> str:
         """The earlier stages follow from the data, options and seed, and so does where they end."""
         options = replace(self.training, callbacks=(), progress=None)
         sizes = self._seed, len(epochs.batcher), epochs.batcher.n_entries(), processes.count()
-        fingerprint = hashlib.sha256(repr((options, sizes, epochs.batcher.weights)).encode())
+        held_out = None if validation is None else self.evaluate(validation)
+        fingerprint = hashlib.sha256(
+            repr((options, sizes, epochs.batcher.weights, held_out)).encode()
+        )
         for tensor in self._tensors():
             fingerprint.update(tensor.cpu().numpy().tobytes())
         return fingerprint.hexdigest()

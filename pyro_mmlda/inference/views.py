@@ -91,7 +91,23 @@ def left_out_scores(views: list[View], members: Tensor, smoothing: float = SMOOT
 
 
 def embed(views: list[View], rank: int) -> Tensor:
-    """Principal components of the views' joined features, as rows of unit length.
+    """The rows' principal components, at unit length."""
+    components, variances = _principal_components(views, rank)
+    # Stressing the leading components, beyond their deviations, damps the noisy tail.
+    return normalize(components * variances**0.75, dim=1)
+
+
+def spans_rows(views: list[View], n_categories: int) -> bool:
+    """Whether mixtures of this many categories account for all that is not noise.
+
+    They fill one dimension fewer than their number, so the spectrum then drops sharply there.
+    """
+    variances = _principal_components(views, n_categories)[1]
+    return n_categories > 1 and bool(variances[0] < 0.5 * variances[1])
+
+
+def _principal_components(views: list[View], rank: int) -> tuple[Tensor, Tensor]:
+    """Those of the views' joined features, and their variances, in rising order.
 
     Subspace iteration on the rows' Gram matrix, which is never formed. Each view is centred on its
     observed rows and weighed by their share, so that rows do not gather by what they have.
@@ -109,9 +125,7 @@ def embed(views: list[View], rank: int) -> Tensor:
     for _ in range(_POWER_STEPS):
         basis = _orthonormal(times_gram(basis))
     variances, rotation = torch.linalg.eigh(basis.T @ times_gram(basis))
-    # Stressing the leading components, beyond their deviations, damps the noisy tail.
-    stress = variances[-rank:].clamp_min(0) ** 0.75
-    return normalize(basis @ (rotation[:, -rank:] * stress), dim=1)
+    return basis @ rotation[:, -rank:], variances[-rank:].clamp_min(0)
 
 
 def _orthonormal(basis: Tensor) -> Tensor:

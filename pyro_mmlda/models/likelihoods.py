@@ -34,6 +34,9 @@ class Likelihood(nn.Module):
         """The log-density of the parameters, up to a constant, if they have a prior."""
         return None
 
+    def remember(self, rows: Tensor, length: float) -> None:
+        """Make the prior say what (categories,) earlier `rows` said, before more rows come."""
+
     def expected(self, draws: Tensor) -> Tensor:
         """The mean row over (draws, rows, categories) proportions; for tokens, probabilities."""
         ones = draws.new_ones(draws.shape[1])
@@ -51,6 +54,9 @@ class _Multinomial(Likelihood):
     def log_prior(self) -> Tensor:
         # Over logits, a Dirichlet's density has the concentration as its exponent, not 1 less.
         return (self.concentration * self.logits.log_softmax(-1)).sum()
+
+    def remember(self, rows: Tensor, length: float) -> None:
+        self.concentration = (rows[:, None] * length + 1) * self.logits.detach().softmax(-1)
 
 
 class Mixture(_Multinomial):
@@ -106,12 +112,15 @@ class Gaussian(Likelihood):
         gaps = (self.means - self.anchor_means) / self._scale()
         return -0.5 * (self.anchor_rows * gaps**2).sum()
 
+    def remember(self, rows: Tensor, length: float) -> None:
+        self.anchor_means, self.anchor_rows = self.means.detach().clone(), rows[:, None]
+
     def _scale(self) -> Tensor:
         # The floor stops a feature that is constant within categories from deciding everything.
         return self.log_scale.exp() + 0.05
 
 
-LikelihoodsOption: TypeAlias = Mapping[str, str | Likelihood] | str | None
+LikelihoodsOption: TypeAlias = Mapping[str, str | Likelihood] | str | Likelihood | None
 
 _BUILT_IN = {"mixture": Mixture, "product": Product, "gaussian": Gaussian}
 
@@ -119,7 +128,9 @@ _BUILT_IN = {"mixture": Mixture, "product": Product, "gaussian": Gaussian}
 def resolve_likelihoods(option: LikelihoodsOption, names: Iterable[str]) -> dict[str, Likelihood]:
     """A new likelihood for each modality, not yet set up. The user's own are copied."""
     names = list(names)
-    chosen = dict.fromkeys(names, option) if isinstance(option, str) else dict(option or {})
+    chosen = (
+        dict.fromkeys(names, option) if isinstance(option, str | Likelihood) else dict(option or {})
+    )
     for name, choice in chosen.items():
         check_name("modality in likelihoods", name, names)
         if not isinstance(choice, Likelihood):

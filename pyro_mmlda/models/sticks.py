@@ -1,6 +1,7 @@
 """The upper layer of RSB-mMLDA: recurrent stick-breaking (section 3.2 of Aoki et al.)."""
 
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -8,10 +9,11 @@ from torch.nn.functional import logsigmoid, normalize, pad
 
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.models.priors import Concentrations
-from pyro_mmlda.models.topics import Topics
+from pyro_mmlda.models.topics import WINNING_LOGIT, Topics
 
 _STATE_SIZE = 16
 _FIRST_SHARPNESS = 2.0
+_YIELDING_LOGIT = -2.0
 
 
 def break_stick(logits: Tensor) -> Tensor:
@@ -38,6 +40,10 @@ class Unrolled(nn.Module):
         self.rnn = nn.RNN(1, _STATE_SIZE)
         self.readout = nn.Parameter(torch.zeros(_STATE_SIZE, n_outputs))
         self.offsets = nn.ParameterList()
+
+    def train(self, mode: bool = True) -> Self:
+        # The modes do not differ here, and cuDNN has no backward pass in the other one.
+        return super().train(True)
 
     def add_slot(self) -> None:
         self.offsets.append(torch.zeros_like(self.readout[0]))
@@ -88,4 +94,8 @@ class StickTopics(Topics):
         directions[self.n_latents :] = normalize(torch.randn_like(directions[self.n_latents :]))
         self.sticks.set_outputs(self.slots, _FIRST_SHARPNESS * directions)
         self.links.set_outputs(self.slots, logits)
-        return torch.linalg.pinv(_FIRST_SHARPNESS * directions).T
+        # A topic wins only if the earlier ones also leave it the stick.
+        winning = WINNING_LOGIT * torch.eye(len(logits)) + torch.full(
+            [len(logits)] * 2, _YIELDING_LOGIT
+        ).tril(-1)
+        return winning @ torch.linalg.pinv(_FIRST_SHARPNESS * directions).T

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.models.priors import Concentrations, normal_scale
 
+WINNING_LOGIT = 7.0
+
 
 class Topics(nn.Module):
     """From a normal latent to topic proportions, and from those to each concept's logits."""
@@ -29,7 +31,7 @@ class Topics(nn.Module):
         raise NotImplementedError
 
     def start_at(self, link_logits: Mapping[str, Tensor]) -> Tensor:
-        """Set B. Returns the (topics, latents) matrix that turns votes for topics into a latent."""
+        """Set B. Returns, for each topic, a latent at which that topic has nearly everything."""
         raise NotImplementedError
 
     def below(self, theta: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
@@ -56,4 +58,4 @@ class SoftmaxTopics(Topics):
     def start_at(self, link_logits: Mapping[str, Tensor]) -> Tensor:
         for concept, link in zip(self.sizes, self.links, strict=True):
             link.copy_(link_logits[concept])
-        return torch.eye(self.n_latents)
+        return WINNING_LOGIT * torch.eye(self.n_latents)
