@@ -28,7 +28,7 @@ def categories(options):
             for concept, accuracy in data.accuracies(fit).items():
                 truth, row = data.labels[concept], {"set": name, "concept": concept}
                 row |= {"start": matched_accuracy(truth, fit.first_[concept]), "fit": accuracy}
-                if seed < 3 and name != "newsgroups20":
+                if seed < 3 and name in REAL_SETS and name != "newsgroups20":
                     own = {m: data.X[m] for m in data.concepts[concept].modalities}
                     peer, _ = peers.tomotopy_lda(peers.joined(own, seed), truth.nunique(), seed)
                     row["tomotopy"] = matched_accuracy(truth, peers.largest_topics(peer))

@@ -30,7 +30,7 @@ from pyro_mmlda import (
 )
 from pyro_mmlda.cca import gcca_objective
 from pyro_mmlda.datasets import make_smart_house
-from pyro_mmlda.estimators.aligned import AlignedGuide, AlignedMMLDA
+from pyro_mmlda.estimators.aligned import AlignedMMLDA
 
 Views = dict[str, np.ndarray]
 Row = dict[str, Any]
@@ -199,9 +199,8 @@ def time_both_losses(views: list[torch.Tensor]) -> tuple[float, float]:
 def fit_speed(data: Path) -> Iterator[Row]:
     """Whole fits on uci_mfeat."""
     brief = Training(max_epochs=8, early_stopping=False)
-    DGCCA(2, training=brief).fit(
-        mfeat(data, 3, 0).test
-    )  # PyTorch imports much on its first optimiser step.
+    # PyTorch imports much on its first optimiser step.
+    DGCCA(2, training=brief).fit(mfeat(data, 3, 0).test)
     yield from on_mfeat(
         data,
         {
@@ -211,16 +210,6 @@ def fit_speed(data: Path) -> Iterator[Row]:
             "cca-zoo, 30 epochs": lambda seed: ZooDGCCA(seed, 30),
         },
     )
-
-
-class UnalignedGuide(AlignedGuide):
-    strength = 0.0
-
-
-class Control(AlignedMMLDA):
-    """Any factor in a guide makes the loop sample its KL terms. This has that effect alone."""
-
-    guide_class = UnalignedGuide
 
 
 def alignment(data: Path) -> Iterator[Row]:
@@ -236,7 +225,7 @@ def alignment(data: Path) -> Iterator[Row]:
         }
 
     for inputs in (4, 9):
-        for kind in (DeepMMLDA, Control, AlignedMMLDA):
+        for kind in (DeepMMLDA, AlignedMMLDA):
             runs = pd.DataFrame(accuracies(kind, inputs, seed) for seed in range(10))
             cells = {name: f"{runs[name].mean():.3f} ({runs[name].sem():.3f})" for name in runs}
             yield {"inputs": inputs, "model": kind.__name__} | cells

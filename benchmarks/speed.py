@@ -45,6 +45,17 @@ def newsgroups(options):
     return _race(train.X["words"], test.X["words"], 20, train.labels["newsgroup"])
 
 
+def newsgroups_seeds(options):
+    """the same fit of DeepMMLDA, by seed"""
+    train, test = (load("newsgroups20", options, split=split) for split in ("train", "test"))
+    rows = []
+    for seed in range(options.seeds):
+        fit, seconds = timed(DeepMMLDA(20, device="cpu", random_state=seed).fit, train.X)
+        perplexity = completion_perplexity(fit.components_["words"], test.X["words"])
+        rows.append((seconds, perplexity, nmi(train.labels["newsgroup"], fit.predict(train.X))))
+    return pd.DataFrame(rows, columns=["seconds", "perplexity", "NMI"]).agg(["min", "mean", "max"])
+
+
 def other_corpora(options):
     """the same with 100 topics, and on joined modalities with a quarter of the rows held out"""
     train, test = (load("newsgroups20", options, split=s).X["words"] for s in ("train", "test"))
@@ -149,4 +160,4 @@ def transform(options):
 
 if __name__ == "__main__":
     warm_up()
-    run(newsgroups, other_corpora, smart_house, compiled_step, transform)
+    run(newsgroups, newsgroups_seeds, other_corpora, smart_house, compiled_step, transform)

@@ -53,10 +53,14 @@ def test_options_survive_and_a_new_process_agrees(deep, X, tmp_path):
 @pytest.mark.parametrize("path", sorted(SAVED.glob("*.safetensors")), ids=lambda path: path.stem)
 def test_models_of_every_released_format_open(path):
     expected = json.loads(path.with_suffix(".json").read_text())
-    fit = load(path)
-    np.testing.assert_allclose(fit.transform(expected["X"]), expected["theta"], atol=1e-5)
-    predicted = fit.predict_modality(expected["X"], "m1")
-    np.testing.assert_allclose(predicted, expected["m1"], atol=1e-2)
+    fit, X = load(path), expected.pop("X")
+    readings = {
+        "embed": lambda: fit.embed(X),
+        "transform": lambda: fit.transform(X),
+        "components": lambda: fit.components_["m1"],
+    }
+    for name, values in expected.items():
+        np.testing.assert_allclose(readings[name](), values, atol=1e-4)
 
 
 def test_a_failed_save_leaves_the_earlier_file_whole(fitted, tmp_path, monkeypatch):

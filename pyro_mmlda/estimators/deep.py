@@ -33,6 +33,7 @@ from pyro_mmlda.models.base import Proportions
 from pyro_mmlda.models.categories import Categories
 from pyro_mmlda.models.deep import DeepModel
 from pyro_mmlda.models.likelihoods import (
+    BUILT_IN,
     Likelihood,
     LikelihoodsOption,
     Mixture,
@@ -134,12 +135,10 @@ class DeepMMLDA(BayesianEstimator):
         batcher = self._prepare_options(X)
         held_out = None if validation is None else self._batcher(self.schema_.check(validation))
         start = self._start_concepts(batcher)
-        loop = SVILoop(
-            self.model_, self.guide_, self.training, self._is_built_in(), self.checkpoint_
-        )
-        self._train(
-            loop, start, self._epochs(batcher), None if held_out is None else self._epochs(held_out)
-        )
+        traceable = not self._is_variant()
+        loop = SVILoop(self.model_, self.guide_, self.training, traceable, self.checkpoint_)
+        epochs = self._epochs(batcher)
+        self._train(loop, start, epochs, None if held_out is None else self._epochs(held_out))
         self.history_ = pd.DataFrame(loop.history)
         self.modules_.zero_grad()
         self._count_categories(batcher.data)
@@ -189,14 +188,9 @@ class DeepMMLDA(BayesianEstimator):
         self.modules_.to(self.device_).eval()
 
     def _assemble(self) -> None:
-        structure = self.structure_
-        self._create(
-            {
-                m: Categories.blank(structure.total_categories(m), n)
-                for m, n in structure.widths.items()
-            }
-        )
-        if structure.n_topics:
+        widths, size = self.structure_.widths, self.structure_.total_categories
+        self._create({name: Categories.blank(size(name), widths[name]) for name in widths})
+        if self.structure_.n_topics:
             self._add_topics()
 
     def _create(self, categories: Mapping[str, Categories]) -> None:
@@ -224,13 +218,12 @@ class DeepMMLDA(BayesianEstimator):
         automatic = min(max(512, len(batcher) // 24), self._batch_rows())
         return Epochs(batcher, self.training.batch_size or automatic)
 
-    def _is_built_in(self) -> bool:
+    def _is_variant(self) -> bool:
+        likelihoods = {type(likelihood) for _, likelihood in self.model_.likelihoods.items()}
         return (
-            all(
-                type(part).__module__.startswith(("pyro_mmlda.", "torch."))
-                for part in self.modules_.modules()
-            )
-            and not self.encoders
+            (self.model_class, self.guide_class) != (DeepModel, DeepGuide)
+            or not likelihoods <= set(BUILT_IN.values())
+            or bool(self.encoders)
         )
 
     def _dense_width(self) -> int:

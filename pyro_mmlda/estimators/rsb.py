@@ -21,6 +21,7 @@ from pyro_mmlda.inference.growth import (
     Growth,
     GrowthController,
     Partition,
+    Partitions,
     Rule,
 )
 from pyro_mmlda.inference.latent_classes import LatentClasses
@@ -99,16 +100,8 @@ class RSBMMLDA(DeepMMLDA):
         def search(concept: str, views: list[View], size: int) -> Tensor:
             if not self._is_auto(concept):
                 return cluster(views, size)
-            rule, cap, patience = (
-                EvidenceRule(LEAST_SHARE),
-                self.growth.max_categories,
-                self.growth.patience,
-            )
-            return (
-                GrowthController(concept, Clusterings(views), rule, cap, patience, self._decisions)
-                .grow()
-                .members
-            )
+            rule, cap = EvidenceRule(LEAST_SHARE), self.growth.max_categories
+            return self._controller(concept, Clusterings(views), rule, cap).grow().members
 
         start = Start.find(batcher, self.structure_, search)
         self.structure_ = start.structure
@@ -130,23 +123,22 @@ class RSBMMLDA(DeepMMLDA):
             loop.run_steps(epochs, _TRIAL_STEPS, "trial")
             return -loop.evaluate(epochs)
 
-        by_elbo = self.growth.rule == "elbo"
-        controller = self._controller(
-            members, ElboRule(elbo, self.growth.gamma) if by_elbo else EvidenceRule()
-        )
+        rule = ElboRule(elbo, self.growth.gamma) if self.growth.rule == "elbo" else EvidenceRule()
+        controller = self._topic_controller(members, rule)
         self._install(controller.grow(), members)
         loop.converge(epochs, validation)
         while self._remove_dead(controller, start):
             loop.run_steps(epochs, _HEALING_STEPS, "training")
 
     def _start_topics(self, members: dict[str, Tensor]) -> None:
-        self._install(self._controller(members, EvidenceRule()).grow(), members)
+        """For an unfitted `build`. It takes the evidence rule, since eq. 7 needs training."""
+        self._install(self._topic_controller(members, EvidenceRule()).grow(), members)
 
-    def _controller(self, members: dict[str, Tensor], rule: Rule) -> GrowthController:
-        cap, patience = self.growth.max_topics, self.growth.patience
-        return GrowthController(
-            "topics", LatentClasses(members), rule, cap, patience, self._decisions
-        )
+    def _topic_controller(self, members: dict[str, Tensor], rule: Rule) -> GrowthController:
+        return self._controller("topics", LatentClasses(members), rule, self.growth.max_topics)
+
+    def _controller(self, level: str, ways: Partitions, rule: Rule, cap: int) -> GrowthController:
+        return GrowthController(level, ways, rule, cap, self.growth.patience, self._decisions)
 
     def _install(self, partition: Partition, members: dict[str, Tensor]) -> None:
         """Set the upper layer to a partition, keeping the parameters that it already has."""

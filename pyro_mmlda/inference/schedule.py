@@ -25,7 +25,8 @@ class Schedule:
     def record(self, loss: float) -> None:
         """Take an epoch's loss, and bring the end forward if it has levelled off."""
         self.losses.append(loss)
-        window = math.ceil(self.patience / self.steps_per_epoch)
+        # One epoch that happens to gain little is no plateau.
+        window = max(2, math.ceil(self.patience / self.steps_per_epoch))
         if self.converged or self.tolerance is None or len(self.losses) < 2 * window:
             return
         if (

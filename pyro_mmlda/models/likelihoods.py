@@ -122,7 +122,7 @@ class Gaussian(Likelihood):
 
 LikelihoodsOption: TypeAlias = Mapping[str, str | Likelihood] | str | Likelihood | None
 
-_BUILT_IN = {"mixture": Mixture, "product": Product, "gaussian": Gaussian}
+BUILT_IN = {"mixture": Mixture, "product": Product, "gaussian": Gaussian}
 
 
 def resolve_likelihoods(option: LikelihoodsOption, names: Iterable[str]) -> dict[str, Likelihood]:
@@ -134,9 +134,9 @@ def resolve_likelihoods(option: LikelihoodsOption, names: Iterable[str]) -> dict
     for name, choice in chosen.items():
         check_name("modality in likelihoods", name, names)
         if not isinstance(choice, Likelihood):
-            check_name("likelihood (or give a Likelihood instance)", choice, _BUILT_IN)
+            check_name("likelihood (or give a Likelihood instance)", choice, BUILT_IN)
     choices = {name: chosen.get(name, "mixture") for name in names}
     return {
-        name: _BUILT_IN[choice]() if isinstance(choice, str) else copy.deepcopy(choice)
+        name: BUILT_IN[choice]() if isinstance(choice, str) else copy.deepcopy(choice)
         for name, choice in choices.items()
     }
