@@ -21,7 +21,7 @@ class Training:
     early_stopping: bool = True
     """Whether to wind down once the loss levels off. False runs all of `max_epochs`."""
     patience: int | None = None
-    """The steps, rounded up to two or more epochs, over which the loss is averaged to judge that."""
+    """The steps, rounded up to two or more epochs, over which the loss is averaged for that."""
     tolerance: float | None = None
     """The least fall of that average, in nats a row, which keeps training going."""
     pretraining_steps: int = 20
