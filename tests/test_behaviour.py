@@ -241,9 +241,10 @@ def test_grid_search_reaches_a_concepts_size(make, X):
     assert concepts["thing"].n_categories == 2
 
 
-def test_the_topics_of_well_mixed_rows_are_recovered():
+@pytest.mark.parametrize("width", [40, 200])
+def test_the_topics_of_well_mixed_rows_are_recovered(width):
     rng = np.random.default_rng(0)
-    topics = rng.dirichlet(np.full(200, 0.1), 6)
+    topics = rng.dirichlet(np.full(width, 0.1), 6)
     counts = rng.multinomial(150, rng.dirichlet(np.full(6, 0.5), 800) @ topics)
     found = DeepMMLDA(6, random_state=0).fit(counts).components_["x"]
     assert (np.abs(topics[:, None] - found).sum(2).min(1) / 2).mean() < 0.08

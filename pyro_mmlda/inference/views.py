@@ -22,12 +22,12 @@ class Counts:
     x: SparseRows
     observed: Tensor
 
-    def features(self) -> Values:
-        """Square roots times inverse document frequencies, in rows of unit length."""
+    def features(self, stress_rare: bool) -> Values:
+        """Square roots, times inverse document frequencies if asked, in rows of unit length."""
         x = self.x
         n_rows_with = x.column_offsets.diff()
         rarity = ((1 + self.observed.sum()) / (1 + n_rows_with)).log() + 0.1
-        values = x.values.sqrt() * rarity[x.columns]
+        values = x.values.sqrt() * (rarity[x.columns] if stress_rare else 1)
         lengths = row_sums(x, values**2).sqrt().clamp_min(1e-30)
         return x.with_values(values / lengths[x.entry_rows()])
 
@@ -53,7 +53,7 @@ class Reals:
     observed: Tensor
     weights: Tensor
 
-    def features(self) -> Values:
+    def features(self, stress_rare: bool) -> Values:
         return self.x / self.x.shape[1] ** 0.5
 
     def scores(self, members: Tensor, smoothing: float) -> Tensor:
@@ -92,7 +92,7 @@ def left_out_scores(views: list[View], members: Tensor, smoothing: float = SMOOT
 
 def embed(views: list[View], rank: int) -> Tensor:
     """The rows' principal components, at unit length."""
-    components, variances = _principal_components(views, rank)
+    components, variances = _principal_components(views, rank, stress_rare=True)
     # Stressing the leading components, beyond their deviations, damps the noisy tail.
     return normalize(components * variances**0.75, dim=1)
 
@@ -102,17 +102,18 @@ def spans_rows(views: list[View], n_categories: int) -> bool:
 
     They fill one dimension fewer than their number, so the spectrum then drops sharply there.
     """
-    variances = _principal_components(views, n_categories)[1]
+    # Plain square roots have even noise, above which the drop shows best.
+    variances = _principal_components(views, n_categories, stress_rare=False)[1]
     return n_categories > 1 and bool(variances[0] < 0.5 * variances[1])
 
 
-def _principal_components(views: list[View], rank: int) -> tuple[Tensor, Tensor]:
+def _principal_components(views: list[View], rank: int, stress_rare: bool) -> tuple[Tensor, Tensor]:
     """Those of the views' joined features, and their variances, in rising order.
 
     Subspace iteration on the rows' Gram matrix, which is never formed. Each view is centred on its
     observed rows and weighed by their share, so that rows do not gather by what they have.
     """
-    features = [(view.features(), view.observed[:, None].float()) for view in views]
+    features = [(view.features(stress_rare), view.observed[:, None].float()) for view in views]
 
     def times_gram(basis: Tensor) -> Tensor:
         total = torch.zeros_like(basis)
