@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from numbers import Integral
 from typing import Any, Self
@@ -119,6 +119,13 @@ class Estimator(BaseEstimator):
 
     def _isolated(self) -> AbstractContextManager[None]:
         return isolated(self.seed_, self.device_)
+
+
+def check_encoders(encoders: Mapping[str, Any] | None, role: str, names: Iterable[str]) -> None:
+    for name, encoder in (encoders or {}).items():
+        check_name(f"{role} in encoders", name, names)
+        if not isinstance(encoder, nn.Module):
+            raise TypeError(f"The encoder of {name!r} must be an nn.Module, not {encoder!r}.")
 
 
 def _parts(value: Any) -> Mapping[str, Any]:

@@ -15,8 +15,9 @@ from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
-from pyro_mmlda.data.structure import Concept, check_name
+from pyro_mmlda.data.structure import Concept
 from pyro_mmlda.data.weights import WeightsOption
+from pyro_mmlda.estimators.base import check_encoders
 from pyro_mmlda.estimators.bayesian import BayesianEstimator
 from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.guides.encoders import CountEncoder, RealEncoder, UserEncoder
@@ -159,10 +160,7 @@ class DeepMMLDA(BayesianEstimator):
     def _prepare_options(self, X: Any) -> Batcher:
         data = as_multimodal(X)
         self.training.check()
-        for name, encoder in (self.encoders or {}).items():
-            check_name("modality in encoders", name, data.matrices)
-            if not isinstance(encoder, nn.Module):
-                raise TypeError(f"The encoder of {name!r} must be an nn.Module, not {encoder!r}.")
+        check_encoders(self.encoders, "modality", data.matrices)
         likelihoods = resolve_likelihoods(self.likelihoods, data.matrices)
         return self._prepare(data, {name: chosen.kind for name, chosen in likelihoods.items()})
 

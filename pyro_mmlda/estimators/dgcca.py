@@ -25,6 +25,7 @@ from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.structure import check_name
+from pyro_mmlda.estimators.base import check_encoders
 from pyro_mmlda.estimators.cca_estimator import CCAEstimator
 from pyro_mmlda.inference.elbo import Program
 from pyro_mmlda.inference.svi import SVILoop
@@ -124,10 +125,7 @@ class DGCCA(CCAEstimator):
         check_ridge(self.ridge_)
         if not 0 <= self._option("noise") < math.inf:
             raise ValueError(f"noise must be finite and at least 0, not {self.noise!r}.")
-        for name, encoder in (self.encoders or {}).items():
-            check_name("view in encoders", name, data.matrices)
-            if not isinstance(encoder, nn.Module):
-                raise TypeError(f"The encoder of {name!r} must be an nn.Module, not {encoder!r}.")
+        check_encoders(self.encoders, "view", data.matrices)
         return super()._start(data)
 
     def _reduced_width(self, name: str, n_rows: int) -> int | None:
