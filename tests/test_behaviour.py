@@ -14,7 +14,7 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 
-from pyro_mmlda import Concept, DeepMMLDA, MultimodalData, TokensPerRow, matched_accuracy
+from pyro_mmlda import Concept, DeepMMLDA, MultimodalData, Priors, TokensPerRow, matched_accuracy
 from pyro_mmlda.datasets import make_planted
 
 
@@ -248,6 +248,28 @@ def test_the_topics_of_well_mixed_rows_are_recovered(width):
     counts = rng.multinomial(150, rng.dirichlet(np.full(6, 0.5), 800) @ topics)
     found = DeepMMLDA(6, random_state=0).fit(counts).components_["x"]
     assert (np.abs(topics[:, None] - found).sum(2).min(1) / 2).mean() < 0.08
+
+
+def test_the_topics_of_few_short_rows_are_recovered():
+    rng = np.random.default_rng(0)
+    topics = rng.dirichlet(np.full(500, 0.05), 10)
+    counts = rng.multinomial(30, rng.dirichlet(np.full(10, 0.3), 500) @ topics)
+
+    def error(priors):
+        found = DeepMMLDA(10, priors=priors, random_state=0).fit(counts).components_["x"]
+        return (np.abs(topics[:, None] - found).sum(2).min(1) / 2).mean()
+
+    # A stated anchor keeps the categories classes of rows.
+    assert error(Priors()) < 0.2 < 0.3 < error(Priors(anchor=0.2))
+
+
+@pytest.mark.parametrize(("n_classes", "are_parts"), [(8, True), (32, False)])
+def test_categories_are_parts_only_if_they_outnumber_the_classes(n_classes, are_parts):
+    counts = make_planted(640, n_classes, n_classes, 1, n_features=300).X["m0"]
+    estimator = DeepMMLDA(32, random_state=0)._blank()
+    with estimator._isolated():
+        start = estimator._start_concepts(estimator._prepare_options(counts))
+    assert bool(start.parts) == are_parts
 
 
 def test_rounded_proportions_are_still_proportions(make):

@@ -166,12 +166,11 @@ class DeepMMLDA(BayesianEstimator):
 
     def _start_concepts(self, batcher: Batcher) -> Start:
         start = self._find_start(batcher)
-        categories = {name: start.categories(name, self.priors_) for name in self.structure_.widths}
-        for concept, modalities in self.structure_.members.items():
-            # Where the model is true its likelihood finds the categories, and an anchor misleads.
-            if self.priors.anchor is None and start.is_admixture(concept):
-                categories |= {name: replace(categories[name], anchor=0.0) for name in modalities}
-        self._create(categories)
+        if self.priors.anchor is None:
+            start = start.with_admixtures()
+        self._create(
+            {name: start.categories(name, self.priors_) for name in self.structure_.widths}
+        )
         self.modules_.to(self.device_).eval()
         for name in self.encoders or {}:
             stages.teach_encoder(name, self.guide_.encoders[name], start)

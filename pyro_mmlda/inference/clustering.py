@@ -23,6 +23,8 @@ _SPARE_SHARE = 0.25
 """A cluster may be redundant if its rows prefer it this much less than is usual."""
 _CLEAR_RATIO = 15.0
 """How many times a split must gain what the merge that pays for it loses."""
+_SMOOTHINGS = 0.1, 0.5, 2.0
+"""Too little smoothing would count against small clusters, so each size takes its best."""
 
 
 def cluster(views: list[View], n_clusters: int) -> Tensor:
@@ -52,6 +54,16 @@ def refine(views: list[View], members: Tensor, n_steps: int = _EM_STEPS) -> Tens
         if n_moves <= len(members) / 500:
             break
     return members
+
+
+def evidence(views: list[View], members: Tensor) -> float:
+    """How well clusters predict rows that are left out of them, comparably across their number."""
+    best = max(
+        float(row_evidence(left_out_scores(views, members, smoothing), members).sum())
+        for smoothing in _SMOOTHINGS
+    )
+    # Each row chose its cluster, which flatters the others' predictions of it a little.
+    return best - 0.02 * float(members.sum()) * (members.shape[1] > 1)
 
 
 def row_evidence(scores: Tensor, members: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The data-driven start of the topic models."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ from pyro_mmlda.data.batch import CPU, Batch, Batcher
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.inference.clustering import cluster
+from pyro_mmlda.inference.parts import Parts, find_parts
 from pyro_mmlda.inference.views import Counts, View, spans_rows, view_of
 from pyro_mmlda.kernels.sparse import transposed_matmul
 from pyro_mmlda.models.categories import SMOOTHING, Categories
@@ -19,6 +20,8 @@ from pyro_mmlda.models.priors import Concentrations
 
 MAX_ROWS = 20_000
 _MAX_ENTRIES = 16_000_000
+_PARTS_ANCHOR = 1.0
+"""An encoder's rough proportions would blur the parts, so the tokens behind them count in full."""
 
 Search: TypeAlias = Callable[[str, list[View], int], Tensor]
 """Finds a concept's memberships from its name, its modalities and its stated size."""
@@ -37,6 +40,10 @@ class Start:
     batch: Batch
     members: dict[str, Tensor]
     """Each concept's one-hot (rows, categories), with zeros where the concept is absent."""
+    parts: dict[str, Parts] = field(default_factory=dict)
+    """For the concepts whose categories are parts of rows."""
+    exact: frozenset[str] = frozenset()
+    """The other concepts whose rows look like exact mixtures of their categories."""
 
     @classmethod
     def find(cls, batcher: Batcher, structure: Structure, search: Search = _set_size) -> "Start":
@@ -51,12 +58,20 @@ class Start:
         sizes = {concept: found.shape[1] for concept, found in members.items()}
         return cls(batcher, replace(structure, n_categories=sizes), batch, members)
 
-    def is_admixture(self, concept: str) -> bool:
-        """Whether the concept's rows look like exact mixtures of its categories."""
-        views = [
-            view_of(m, self.batch, self.batcher.schema) for m in self.structure.members[concept]
-        ]
-        return spans_rows(views, self.structure.n_categories[concept])
+    def with_admixtures(self) -> "Start":
+        """Find the concepts whose rows are mixtures of their categories."""
+        parts, exact = {}, set()
+        for concept, names in self.structure.members.items():
+            views = [view_of(name, self.batch, self.batcher.schema) for name in names]
+            counted = {n: v for n, v in zip(names, views, strict=True) if isinstance(v, Counts)}
+            spanned = spans_rows(views, self.structure.n_categories[concept])
+            if len(counted) == len(views) and (
+                found := find_parts(counted, self.members[concept], spanned)
+            ):
+                parts[concept] = found
+            elif spanned:
+                exact.add(concept)
+        return replace(self, parts=parts, exact=frozenset(exact))
 
     def members_of(self, modality: str) -> Tensor:
         """Memberships in the categories of all the modality's concepts, where it is observed."""
@@ -65,9 +80,9 @@ class Start:
 
     def categories(self, modality: str, priors: Concentrations) -> Categories:
         x, observed = self.batch.values[modality], self.batch.observed[modality]
-        n_owners = len(self.structure.owners(modality))
-        members = self.members_of(modality) * self.batch.row_weights(modality)[:, None] / n_owners
-        sizes, sums = members.sum(0), transposed_matmul(x, members).T.contiguous()
+        totals = [self._totals(concept, modality) for concept in self.structure.owners(modality)]
+        n_owners = len(totals)
+        sizes, sums = (torch.cat(parts) / n_owners for parts in zip(*totals, strict=True))
         overall = sums.sum(0) / sizes.sum()
         means = torch.where(sizes[:, None] > 0, sums / sizes[:, None], overall)
         if isinstance(x, SparseRows):
@@ -76,9 +91,30 @@ class Start:
             variances = (
                 (x - self.members_of(modality) @ means / n_owners)[observed].square().mean(0)
             )
-        sampled_share = int(observed.sum()) / self.batcher.data.observed[modality].sum()
-        anchor = float(priors.anchor / sampled_share)
+        anchor = self._anchor(modality, priors.anchor)
         return Categories(means, sizes, variances, priors.beta[modality], anchor)
+
+    def _totals(self, concept: str, modality: str) -> tuple[Tensor, Tensor]:
+        """The weighted number of rows in each of a concept's categories, and their sum."""
+        weights = self.batch.row_weights(modality)[:, None]
+        if parts := self.parts.get(concept):
+            return (parts.shares * weights).sum(0), parts.counts[modality].T.contiguous()
+        members = self.members[concept] * weights
+        return members.sum(0), transposed_matmul(
+            self.batch.values[modality], members
+        ).T.contiguous()
+
+    def _anchor(self, modality: str, share_of_all_rows: float) -> float:
+        """How many times each sampled row counts in the prior."""
+        owners = set(self.structure.owners(modality))
+        if owners & self.exact:
+            # Where the model is true its likelihood finds the categories, and an anchor misleads.
+            return 0.0
+        sampled = (
+            int(self.batch.observed[modality].sum()) / self.batcher.data.observed[modality].sum()
+        )
+        anchor = float(share_of_all_rows / sampled)
+        return max(anchor, _PARTS_ANCHOR) if owners & self.parts.keys() else anchor
 
 
 def sample_rows(batcher: Batcher) -> Batch:
