@@ -15,6 +15,10 @@ PROBABILITIES = {
 }
 
 
+def as_sparse(x):
+    return SparseRows.of(x.numpy(), x.dtype)
+
+
 def assert_same_with_gradients(ours, theirs, inputs):
     torch.testing.assert_close(ours, theirs)
     mixing = torch.randn_like(ours)
@@ -23,7 +27,7 @@ def assert_same_with_gradients(ours, theirs, inputs):
 
 
 @pytest.mark.parametrize("family", PROBABILITIES)
-@pytest.mark.parametrize("form", [SparseRows.from_dense, torch.clone])
+@pytest.mark.parametrize("form", [as_sparse, torch.clone])
 @given(
     n_rows=st.integers(1, 6),
     size=st.integers(1, 20),
@@ -42,7 +46,7 @@ def test_likelihoods_equal_pytorchs_dense_one(family, form, n_rows, size, width,
 def test_a_sparse_product_equals_the_dense_one():
     x = torch.randn(7, 9).double() * (torch.rand(7, 9) < 0.3)
     weight = torch.randn(9, 4).double().requires_grad_()
-    assert_same_with_gradients(matmul(SparseRows.from_dense(x), weight), x @ weight, [weight])
+    assert_same_with_gradients(matmul(as_sparse(x), weight), x @ weight, [weight])
 
 
 @pytest.mark.parametrize("family", PROBABILITIES)

@@ -19,10 +19,9 @@ from pyro_mmlda import (
     open_mapped,
     save_mapped,
 )
-from pyro_mmlda.data import epochs
+from pyro_mmlda.data import epochs, sample
 from pyro_mmlda.datasets import make_planted
 from pyro_mmlda.estimators import checkpoint
-from pyro_mmlda.inference import start
 
 
 def test_a_mapped_file_is_streamed_and_started_from_a_sample(deep, tmp_path, monkeypatch):
@@ -32,7 +31,7 @@ def test_a_mapped_file_is_streamed_and_started_from_a_sample(deep, tmp_path, mon
     assert np.shares_memory(MultimodalData(mapped).matrices["x"].indices, mapped.indices)
     assert not mapped.data.flags.writeable
     monkeypatch.setitem(epochs._MAX_KEPT_ENTRIES, "cpu", 0)
-    monkeypatch.setattr(start, "MAX_ROWS", 200)
+    monkeypatch.setattr(sample, "MAX_ROWS", 200)
     assert matched_accuracy(planted.labels["c0"], deep(4).fit_predict(mapped)) > 0.98
     with pytest.raises(FileExistsError):
         save_mapped(tmp_path / "counts", np.eye(2))

@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 from torch import Tensor, nn
 
-from pyro_mmlda.data.batch import even_parts
+from pyro_mmlda.data.batch import even_slices
 from pyro_mmlda.data.matrices import Array, Matrix
 
 _ROWS_PER_COMPONENT = 4
@@ -67,7 +67,7 @@ class Reduction(nn.Module):
             product -= np.outer(offset, right[rows].sum(0))
         return product
 
-    def _scaled(self, matrix: Matrix) -> Iterator[tuple[Array, Matrix, Array]]:
+    def _scaled(self, matrix: Matrix) -> Iterator[tuple[slice, Matrix, Array]]:
         """Blocks of scaled rows, each with the row that is still to be subtracted from them."""
         mean, gain = self.mean.cpu().numpy(), self.gain.cpu().numpy()
         for rows, block in _blocks(matrix):
@@ -77,11 +77,14 @@ class Reduction(nn.Module):
                 yield rows, (block - mean) * gain, np.zeros_like(mean)
 
 
-def _blocks(matrix: Matrix) -> Iterator[tuple[Array, Matrix]]:
+def _blocks(matrix: Matrix) -> Iterator[tuple[slice, Matrix]]:
     n_rows = matrix.shape[0]
-    for rows in even_parts(np.arange(n_rows), max(1, _MAX_ENTRIES * n_rows // max(matrix.size, 1))):
+    for rows in even_slices(slice(0, n_rows), max(1, _MAX_ENTRIES * n_rows // max(matrix.size, 1))):
         block = matrix[rows].astype(float, copy=False)
-        yield rows, block if block.ndim == 2 else block.reshape(len(rows), np.prod(block.shape[1:]))
+        yield (
+            rows,
+            block if block.ndim == 2 else block.reshape(block.shape[0], np.prod(block.shape[1:])),
+        )
 
 
 def _per_column(values: Matrix) -> Array:

@@ -1,5 +1,6 @@
 """Rows as tensors: what a model and a guide are called with."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from scipy import sparse
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from pyro_mmlda.data.matrices import Array, dense
+from pyro_mmlda.data.matrices import Array, as_tensor, dense, sum_rows, take_rows
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.sparse_rows import NARROW, SparseRows
@@ -64,6 +65,9 @@ class Batch:
             pinned = device.type == "cuda" and tensor.is_cpu
             return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=pinned)
 
+        for x in self.values.values():
+            if isinstance(x, SparseRows):
+                x.by_column()
         return pytree.tree_map_only(Tensor, move, self)
 
 
@@ -86,29 +90,31 @@ class Batcher:
     def __len__(self) -> int:
         return len(self.data)
 
-    def take(self, rows: Array) -> Batch:
+    def take(self, rows: Array | slice) -> Batch:
+        positions = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
         values: dict[str, Values] = {}
         observed, totals, weights = {}, {}, {}
         for name, matrix in self.data.matrices.items():
-            part = matrix[rows].astype(float, copy=False)
+            part = take_rows(matrix, rows)
+            if part.ndim > 2:
+                part = part.reshape(len(positions), -1)
             if self._stays_sparse(name):
-                part = sparse.csr_array(part.reshape(len(rows), -1))
-                values[name] = SparseRows.from_scipy(part, self.dtype)
+                values[name] = SparseRows.of(part, self.dtype)
             else:
-                part = dense(part).reshape(len(rows), -1)
-                values[name] = self._tensor(part)
-            total = part.sum(axis=1)
-            observed[name] = torch.from_numpy(self.data.observed[name][rows])
-            totals[name] = self._tensor(total)
+                values[name] = as_tensor(dense(part), self.dtype)
+            total = sum_rows(part, slice(0, len(positions)))
+            observed[name] = torch.from_numpy(self.data.observed[name][positions])
+            totals[name] = as_tensor(total, self.dtype)
             weights[name] = self._weight(name, total)
-        batch = Batch(values, observed, totals, weights, torch.from_numpy(rows), len(self))
+        batch = Batch(values, observed, totals, weights, torch.from_numpy(positions), len(self))
         return batch if self.device == CPU else batch.to(self.device)
 
     def whole(self) -> Batch:
-        return self.take(np.arange(len(self)))
+        return self.take(slice(0, len(self)))
 
-    def in_order(self, size: int) -> Iterator[Batch]:
-        return map(self.take, even_parts(np.arange(len(self)), size))
+    def in_order(self, size: int, rows: slice | None = None) -> Iterator[Batch]:
+        """All rows, or some consecutive ones."""
+        return map(self.take, even_slices(rows or slice(0, len(self)), size))
 
     def n_entries(self) -> int:
         """How many numbers all batches hold together, at most."""
@@ -121,23 +127,21 @@ class Batcher:
         if self.weights is None:
             return 1.0
         if name in self.weights.row_lengths:
-            return self._tensor(self.weights.row_lengths[name] / np.where(totals > 0, totals, 1))
+            scales = self.weights.row_lengths[name] / np.where(totals > 0, totals, 1)
+            return as_tensor(scales, self.dtype)
         return self.weights.multipliers[name]
 
     def _stays_sparse(self, name: str) -> bool:
         return self.sparse and self.schema.kinds[name] == "tokens"
 
-    def _tensor(self, array: Array) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array, dtype=float)).to(self.dtype)
-
 
 def as_scipy(x: Values) -> sparse.csr_array:
-    if isinstance(x, Tensor):
-        return sparse.csr_array(x.numpy())
-    arrays = x.values.numpy(), x.columns.numpy(), x.row_offsets.numpy()
-    return sparse.csr_array(arrays, tuple(x.shape))
+    return sparse.csr_array(x.numpy()) if isinstance(x, Tensor) else x.to_scipy()
 
 
-def even_parts(rows: Array, size: int) -> list[Array]:
+def even_slices(rows: slice, size: int) -> list[slice]:
     """Split into parts of at most `size` that differ by at most one, so that none is short."""
-    return np.array_split(rows, max(1, math.ceil(len(rows) / size)))
+    n_parts = max(1, math.ceil((rows.stop - rows.start) / size))
+    least, n_longer = divmod(rows.stop - rows.start, n_parts)
+    edges = [rows.start + part * least + min(part, n_longer) for part in range(n_parts + 1)]
+    return [slice(*pair) for pair in itertools.pairwise(edges)]

@@ -1,5 +1,6 @@
 """Passes over the data in minibatches."""
 
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 
 from pyro_mmlda.data import processes
-from pyro_mmlda.data.batch import CPU, Batch, Batcher, even_parts
+from pyro_mmlda.data.batch import CPU, Batch, Batcher
 from pyro_mmlda.data.matrices import Array
 
 _MAX_KEPT_ENTRIES = {"cpu": 16_000_000, "cuda": 250_000_000}
@@ -24,9 +25,15 @@ class Epochs:
 
     def __init__(self, batcher: Batcher, batch_size: int, redeal: bool = False) -> None:
         self.batcher, self.batch_size = batcher, batch_size
+        n_processes = processes.count()
+        self._n_batches = math.ceil(len(batcher) / (batch_size * n_processes))
+        if len(batcher) < n_processes * len(self):
+            raise ValueError(
+                f"{n_processes} processes cannot share {len(batcher)} rows "
+                f"in batches of {batch_size}."
+            )
         parts = self._deal()
-        self._n_batches = len(parts)
-        limit = _MAX_KEPT_ENTRIES.get(batcher.device.type, 0) * processes.count()
+        limit = _MAX_KEPT_ENTRIES.get(batcher.device.type, 0) * n_processes
         keep = len(parts) == 1 or (batcher.n_entries() <= limit and not redeal)
         self.kept = [batcher.take(rows) for rows in parts] if keep else None
 
@@ -51,8 +58,7 @@ class Epochs:
             yield upcoming.result()
 
     def _deal(self) -> list[Array]:
-        order, n_processes = torch.randperm(len(self.batcher)).numpy(), processes.count()
-        parts = even_parts(order, self.batch_size * n_processes)
-        if len(parts[-1]) < n_processes:
-            raise ValueError(f"{n_processes} processes cannot share {len(parts[-1])} rows.")
-        return [np.sort(rows[processes.rank() :: n_processes]) for rows in parts]
+        # All rows are shuffled, so that every process's generator stays in the same state.
+        order = torch.randperm(len(self.batcher)).numpy()
+        own = processes.within(processes.own_rows(len(order)), order)
+        return [np.sort(rows) for rows in np.array_split(own, len(self))]

@@ -24,5 +24,6 @@ def open_mapped(folder: str | os.PathLike[str]) -> sparse.csr_array:
     """The matrix in such a folder, mapped into memory. A fit reads it a batch at a time."""
     arrays = tuple(np.load(Path(folder, f"{name}.npy"), mmap_mode="r") for name in _ARRAYS)
     rows = sparse.csr_array(arrays, tuple(np.load(Path(folder, "shape.npy"))))
-    rows.check_format()
+    if (rows.indptr[1:] < rows.indptr[:-1]).any():
+        raise ValueError(f"{folder} is damaged: its row offsets fall. Write it again.")
     return rows

@@ -1,7 +1,8 @@
 """One modality's matrix: converting it, and finding things in it without making it dense."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -9,10 +10,14 @@ import torch
 from numpy.typing import NDArray
 from scipy import sparse
 
+from pyro_mmlda.data import processes
+
+T = TypeVar("T")
 Array: TypeAlias = NDArray[Any]
 Matrix: TypeAlias = Array | sparse.csr_array
 
 _BLOCK_ENTRIES = 1 << 22
+_NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.int32: np.int32}
 
 
 def as_matrix(name: str, source: Any) -> Matrix:
@@ -38,30 +43,54 @@ def as_matrix(name: str, source: Any) -> Matrix:
         return matrix
     if matrix.ndim > 2:
         raise ValueError(f"Sparse modality {name!r} must be (rows, features). Reshape it.")
-    if matrix.format == "csr" and (shared := sparse.csr_array(matrix)).has_canonical_format:
-        return shared
+    if matrix.format == "csr":
+        shared = matrix if isinstance(matrix, sparse.csr_array) else sparse.csr_array(matrix)
+        if all(_by_block(shared, partial(_is_canonical, name, shared))):
+            return shared
     # Widen first, since repeated entries are summed and a narrow integer would overflow.
     entries = matrix.tocoo()
     return sparse.csr_array((entries.data.astype(float), (entries.row, entries.col)), matrix.shape)
 
 
+def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
+    """A contiguous copy, so that the caller's array is never shared."""
+    return torch.from_numpy(array.astype(_NUMPY_TYPES[dtype], "C"))
+
+
+def take_rows(matrix: Matrix, rows: Array | slice) -> Matrix:
+    """`matrix[rows]`, without SciPy's copy when that is all of them."""
+    is_all = isinstance(rows, slice) and rows == slice(0, matrix.shape[0])
+    return matrix if is_all else matrix[rows]
+
+
 def row_totals(matrix: Matrix, of: Callable[[Array], Array] = np.asarray) -> Array:
     """Sum `of(value)` over each row in float64. `of` must map 0 to 0."""
-    totals = np.zeros(matrix.shape[0])
-    for rows in _row_blocks(matrix):
-        block = matrix[rows]
-        if isinstance(block, np.ndarray):
-            totals[rows] = of(block).reshape(len(block), -1).sum(axis=1, dtype=float)
-        else:
-            block.data = of(block.data).astype(float)
-            totals[rows] = block.sum(axis=1)
+    return np.concatenate(_by_block(matrix, lambda rows: sum_rows(matrix, rows, of)))
+
+
+def sum_rows(matrix: Matrix, rows: slice, of: Callable[[Array], Array] = np.asarray) -> Array:
+    """`row_totals` for some rows, all at once."""
+    values = of(_values(matrix, rows))
+    if isinstance(matrix, np.ndarray):
+        return values.sum(tuple(range(1, matrix.ndim)), float)
+    offsets = matrix.indptr[rows.start : rows.stop + 1]
+    # For an empty row reduceat gives the next value, so there must be one after the last.
+    totals = np.add.reduceat(
+        np.concatenate([values, [0.0]], dtype=float), offsets[:-1] - offsets[0]
+    )
+    totals[offsets[:-1] == offsets[1:]] = 0
     return totals
 
 
 def value_range(matrix: Matrix) -> tuple[float, float]:
     """Bounds on the values, 0 included. They are NaN if any value is."""
-    values = matrix if isinstance(matrix, np.ndarray) else matrix.data
-    return float(values.min(initial=0)), float(values.max(initial=0))
+
+    def bounds(rows: slice) -> tuple[float, float]:
+        values = _values(matrix, rows)
+        return float(values.min(initial=0)), float(values.max(initial=0))
+
+    first, *others = found = _by_block(matrix, bounds)
+    return (float(np.min(found)), float(np.max(found))) if others else first
 
 
 def refuse_values(name: str, matrix: Matrix, is_bad: Callable[[Array], Array], cure: str) -> None:
@@ -89,10 +118,39 @@ def dense(matrix: Matrix) -> Array:
     return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
 
 
-def _row_blocks(matrix: Matrix) -> Iterator[slice]:
-    n_rows = matrix.shape[0]
-    step = max(1, _BLOCK_ENTRIES * n_rows // max(matrix.size, 1))
-    return (slice(first, first + step) for first in range(0, n_rows, step))
+def _by_block(matrix: Matrix, read: Callable[[slice], T]) -> list[T]:
+    """`read` of consecutive blocks of rows, each small enough to copy. There is at least one."""
+    n_rows, size = matrix.shape[0], matrix.size
+    if size <= _BLOCK_ENTRIES and not processes.are_together():
+        return [read(slice(0, n_rows))]
+
+    def read_share(share: slice) -> list[T]:
+        step = max(1, _BLOCK_ENTRIES * n_rows // max(size, 1))
+        firsts = range(share.start, share.stop, step) or [share.start]
+        return [read(slice(first, min(first + step, share.stop))) for first in firsts]
+
+    return [result for share in processes.read_rows(n_rows, read_share) for result in share]
+
+
+def _values(matrix: Matrix, rows: slice) -> Array:
+    return matrix[rows] if isinstance(matrix, np.ndarray) else matrix.data[_entries(matrix, rows)]
+
+
+def _entries(matrix: sparse.csr_array, rows: slice) -> slice:
+    return slice(matrix.indptr[rows.start], matrix.indptr[rows.stop])
+
+
+def _is_canonical(name: str, matrix: sparse.csr_array, rows: slice) -> bool:
+    """Whether each row's columns are sorted and distinct. Any outside the matrix are refused."""
+    columns = matrix.indices[_entries(matrix, rows)]
+    # As unsigned numbers, negative ones are too large as well.
+    if columns.view(f"u{columns.itemsize}").max(initial=0) >= matrix.shape[1]:
+        raise ValueError(
+            f"Sparse modality {name!r} is damaged: it has entries outside its {matrix.shape[1]} "
+            "columns. Write it again."
+        )
+    block: Any = take_rows(matrix, rows)
+    return block.has_canonical_format
 
 
 def _from_frame(name: str, frame: pd.DataFrame) -> Any:

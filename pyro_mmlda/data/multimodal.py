@@ -76,7 +76,8 @@ class MultimodalData:
             raise TypeError(f"Indexing selects rows. For a modality use data.matrices[{rows!r}].")
         if isinstance(rows, pd.Series) and rows.dtype == bool and self.index is not None:
             _shared_index({"the data": self.index, "the mask": rows.index})
-        rows = np.atleast_1d(np.arange(len(self))[rows])
+        if not (isinstance(rows, np.ndarray) and rows.dtype.kind == "i" and rows.ndim == 1):
+            rows = np.atleast_1d(np.arange(len(self))[rows])
         part = copy.copy(self)
         part.matrices = {name: matrix[rows] for name, matrix in self.matrices.items()}
         part.observed = {name: mask[rows] for name, mask in self.observed.items()}
@@ -88,7 +89,8 @@ class MultimodalData:
         names = list(modalities)
         for name in names:
             check_name("modality", name, self.matrices)
-        part = copy.copy(self)
+        part = object.__new__(MultimodalData)
+        part.index = self.index
         part.matrices = {name: self.matrices[name] for name in names}
         part.observed = {name: self.observed[name] for name in names}
         part.columns = {name: self.columns[name] for name in names if name in self.columns}

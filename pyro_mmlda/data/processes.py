@@ -2,12 +2,19 @@
 
 import atexit
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
+
+T = TypeVar("T")
+
+_together = ContextVar("together", default=False)
 
 
 def join(device: torch.device) -> None:
@@ -33,6 +40,43 @@ def gather(value: Any) -> list[Any]:
     if count() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def own_rows(n_rows: int) -> slice:
+    """This process's share. Consecutive rows let it leave the rest of a mapped file unread."""
+    return slice(n_rows * rank() // count(), n_rows * (rank() + 1) // count())
+
+
+def within(share: slice, rows: NDArray[Any]) -> NDArray[Any]:
+    """The positions that lie in a share."""
+    return rows[(share.start <= rows) & (rows < share.stop)]
+
+
+@contextmanager
+def together(active: bool = True) -> Iterator[None]:
+    """Mark code that every process runs on the same data, so that `read_rows` can be shared out."""
+    token = _together.set(active and count() > 1)
+    try:
+        yield
+    finally:
+        _together.reset(token)
+
+
+def are_together() -> bool:
+    return _together.get()
+
+
+def read_rows(n_rows: int, read: Callable[[slice], T]) -> list[T]:
+    """The results of `read` on consecutive shares of the rows: one, or one from each process."""
+    if not are_together():
+        return [read(slice(0, n_rows))]
+    sizes, results = zip(*gather((n_rows, read(own_rows(n_rows)))), strict=True)
+    if len(set(sizes)) > 1:
+        raise ValueError(
+            f"The processes were given {sizes} rows. Give each the whole of X, "
+            "of which it then reads its own share."
+        )
+    return list(results)
 
 
 def add_up(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -1,13 +1,15 @@
 """A batch of sparse rows as plain tensors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
+
+from pyro_mmlda.data.matrices import Matrix, as_tensor
 
 T = TypeVar("T")
 
@@ -15,43 +17,50 @@ NARROW = 96
 """Up to this many features, dense arithmetic is quicker than following the non-zeros."""
 
 
+class ColumnIndex(NamedTuple):
+    """The non-zeros, counted column by column.
+
+    It makes a product with the transpose as cheap as a direct one, and free of the atomic
+    additions whose order would vary from run to run.
+    """
+
+    offsets: Tensor
+    rows: Tensor
+    positions: Tensor
+    """Where each lies in the values."""
+
+
 @dataclass(frozen=True)
 class SparseRows:
-    """Compressed rows, with the same non-zeros indexed by column too.
-
-    The second index makes a product with the transpose as cheap as a direct one, and free of
-    the atomic additions whose order would vary from run to run.
-    """
+    """Compressed rows."""
 
     values: Tensor
     row_offsets: Tensor
     columns: Tensor
-    column_offsets: Tensor
-    rows_by_column: Tensor
-    order_by_column: Tensor
-    """Where each non-zero, counted column by column, lies in `values`."""
+    width: int
+    indexes: dict[str, ColumnIndex] = field(default_factory=dict)
+    """Filled when first needed, and shared by all rows that have the same non-zeros."""
     kept: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def from_scipy(cls, matrix: sparse.csr_array, dtype: torch.dtype) -> "SparseRows":
-        positions = np.arange(matrix.nnz, dtype=np.int32)
-        flipped = sparse.csr_array((positions, matrix.indices, matrix.indptr), matrix.shape).tocsc()
-        indexes = matrix.indptr, matrix.indices, flipped.indptr, flipped.indices, flipped.data
-        tensors: list[Any] = [
-            torch.from_numpy(index.astype(np.int32, copy=False)) for index in indexes
-        ]
-        return cls(torch.from_numpy(matrix.data).to(dtype), *tensors)
-
-    @classmethod
-    def from_dense(cls, matrix: Tensor) -> "SparseRows":
-        return cls.from_scipy(sparse.csr_array(matrix.numpy()), matrix.dtype)
+    def of(cls, matrix: Matrix, dtype: torch.dtype = torch.float32) -> "SparseRows":
+        n_rows, width = matrix.shape
+        if isinstance(matrix, np.ndarray):
+            # SciPy's own conversion takes several times as long.
+            places = np.flatnonzero(matrix != 0)
+            values, columns = matrix.take(places), places % width
+            offsets = places.searchsorted(np.arange(n_rows + 1) * width)
+        else:
+            values, columns, offsets = matrix.data, matrix.indices, matrix.indptr
+        index = as_tensor(offsets, torch.int32), as_tensor(columns, torch.int32)
+        return cls(as_tensor(values, dtype), *index, width)
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((self.row_offsets.shape[0] - 1, self.column_offsets.shape[0] - 1))
+        return torch.Size((self.row_offsets.shape[0] - 1, self.width))
 
     def with_values(self, values: Tensor) -> "SparseRows":
-        return replace(self, values=values, kept={})
+        return SparseRows(values, self.row_offsets, self.columns, self.width, self.indexes)
 
     def keep(self, name: str, compute: Callable[["SparseRows"], T]) -> T:
         """Compute a function of these rows only once, since a batch returns in every epoch."""
@@ -59,9 +68,18 @@ class SparseRows:
             self.kept[name] = compute(self)
         return self.kept[name]
 
+    def by_column(self) -> ColumnIndex:
+        """The first call must be on the CPU."""
+        if not self.indexes:
+            positions = torch.arange(len(self.values), dtype=torch.int32, device="cpu")
+            flipped = self.with_values(positions).to_scipy().tocsc()
+            arrays = flipped.indptr, flipped.indices, flipped.data
+            self.indexes["columns"] = ColumnIndex(*(torch.from_numpy(a).int() for a in arrays))
+        return self.indexes["columns"]
+
     def quickest(self) -> "SparseRows | Tensor":
         """The form in which products with these rows are quickest."""
-        return self.keep("dense", SparseRows.to_dense) if self.shape[1] <= NARROW else self
+        return self.keep("dense", SparseRows.to_dense) if self.width <= NARROW else self
 
     def entry_rows(self) -> Tensor:
         """The row of each of `values`."""
@@ -70,3 +88,7 @@ class SparseRows:
     def to_dense(self) -> Tensor:
         dense = self.values.new_zeros(self.shape)
         return dense.index_put_((self.entry_rows(), self.columns), self.values)
+
+    def to_scipy(self) -> sparse.csr_array:
+        arrays = self.values.numpy(), self.columns.numpy(), self.row_offsets.numpy()
+        return sparse.csr_array(arrays, tuple(self.shape))

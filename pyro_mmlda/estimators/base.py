@@ -12,7 +12,7 @@ from typing import Any, Self
 import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_is_fitted
+from sklearn.exceptions import NotFittedError
 from torch import nn
 
 from pyro_mmlda.data import processes
@@ -51,22 +51,22 @@ class Estimator(BaseEstimator):
         With `validation` rows, their loss decides when to stop and which epoch to keep. With a
         `checkpoint` file, the same call resumes a fit that was killed, and ends as it would have.
         """
-        fitted, data = self._blank(), as_multimodal(X)
+        fitted, by_svi = self._blank(), hasattr(self, "training")
         has_seed = isinstance(getattr(self, "random_state", None), Integral)
-        if checkpoint is not None and not (hasattr(self, "training") and has_seed):
+        if checkpoint is not None and not (by_svi and has_seed):
             raise ValueError("A checkpoint needs a fit by SVI, and an integer random_state.")
-        if hasattr(self, "training"):
-            fitted._join_processes(len(data), has_seed)
+        if by_svi:
+            fitted._join_processes(has_seed)
         fitted.checkpoint_ = None if checkpoint is None else CheckpointFile(checkpoint)
-        with fitted._isolated():
-            fitted._fit(data, validation)
+        with fitted._isolated(), processes.together(by_svi):
+            fitted._fit(as_multimodal(X), validation)
         del fitted.checkpoint_
         self.__dict__ = fitted.__dict__
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically."""
-        check_is_fitted(self)
+        self._check_fitted()
         description = {
             "class": type(self).__name__,
             "parameters": self.fitted_parameters_,
@@ -93,6 +93,11 @@ class Estimator(BaseEstimator):
         """Create `modules_` with the shapes that the facts imply, ready to load a state."""
         raise NotImplementedError
 
+    def _check_fitted(self) -> None:
+        # scikit-learn's own check takes a tenth of the time of transforming a row.
+        if not hasattr(self, "modules_"):
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
+
     def _blank(self) -> Self:
         """An unfitted twin, with its seed and device chosen."""
         for name, parameter in inspect.signature(type(self)).parameters.items():
@@ -106,16 +111,13 @@ class Estimator(BaseEstimator):
         blank.device_ = resolve_device(getattr(self, "device", "cpu"))
         return blank
 
-    def _join_processes(self, n_rows: int, has_seed: bool) -> None:
+    def _join_processes(self, has_seed: bool) -> None:
         """Under `torchrun` all processes train one model, so they must agree on what it is."""
         processes.join(self.device_)
-        calls = processes.gather((self.seed_, n_rows))
-        self.seed_ = calls[0][0]
-        if len({(seed if has_seed else None, size) for seed, size in calls}) > 1:
-            raise ValueError(
-                "Every process must be given the whole of X and the same random_state. "
-                "Each then trains on its own share of the rows."
-            )
+        seeds = processes.gather(self.seed_)
+        self.seed_ = seeds[0]
+        if has_seed and len(set(seeds)) > 1:
+            raise ValueError("Every process must be given the same random_state, or none.")
 
     def _isolated(self) -> AbstractContextManager[None]:
         return isolated(self.seed_, self.device_)

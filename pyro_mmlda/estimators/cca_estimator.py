@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from pyro_mmlda.analysis.retrieval import Index
@@ -18,7 +17,7 @@ from pyro_mmlda.cca.objectives import check_weights
 from pyro_mmlda.cca.projection import Moments, Projection
 from pyro_mmlda.cca.reduction import Reduction, reduced_width
 from pyro_mmlda.cca.rows import hold_out, observed_mask, paired_rows
-from pyro_mmlda.data.batch import Batch, Batcher, even_parts
+from pyro_mmlda.data.batch import Batch, Batcher, even_slices
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.schema import Schema
@@ -178,7 +177,7 @@ class CCAEstimator(Estimator):
     # From rows to variates
 
     def _check(self, X: Any) -> MultimodalData:
-        check_is_fitted(self, "schema_")
+        self._check_fitted()
         data = self.schema_.check(X)
         if not (used := [name for name in data.matrices if name in self.weights_]):
             raise ValueError(f"X has only views of weight 0. Give one of {list(self.weights_)}.")
@@ -198,7 +197,7 @@ class CCAEstimator(Estimator):
         return _joined(list(self._in_blocks(data)))
 
     def _in_blocks(self, data: MultimodalData) -> Iterator[dict[str, Array]]:
-        for rows in even_parts(np.arange(len(data)), self._batch_rows()):
+        for rows in even_slices(slice(0, len(data)), self._batch_rows()):
             yield self._variates_of(self._batcher(self._reduce(data[rows])).whole())
 
     @torch.no_grad()

@@ -231,7 +231,11 @@ class DeepMMLDA(BayesianEstimator):
         )
 
     def _proportions(self, batch: Batch) -> Proportions:
-        return proportions_from(self.model_, self.guide_, batch)
+        if self._is_variant():
+            with self._isolated():
+                return proportions_from(self.model_, self.guide_, batch)
+        with torch.inference_mode():
+            return self.guide_.proportions_at_means(batch)
 
     def _draws(self, batch: Batch, thorough: bool = False) -> Proportions:
         if not thorough:

@@ -1,6 +1,7 @@
 """The methods that every topic model answers, however it was fitted."""
 
 import copy
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,11 +11,11 @@ import numpy as np
 import pandas as pd
 import torch
 from pyro import poutine
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from pyro_mmlda.analysis.summary import summarize
-from pyro_mmlda.data.batch import Batch, Batcher
+from pyro_mmlda.data import processes
+from pyro_mmlda.data.batch import Batch, Batcher, even_slices
 from pyro_mmlda.data.completion import split_tokens
 from pyro_mmlda.data.matrices import Array, row_totals
 from pyro_mmlda.data.multimodal import MultimodalData
@@ -64,7 +65,7 @@ class TopicEstimator(Estimator):
     def transform(self, X: Any, concept: str | None = None) -> Array:
         """(rows, topics) proportions, or (rows, categories) for a concept or a flat model."""
         data, level = self._check(X), self._level(concept)
-        return _normalised(self._map(data, lambda batch: self._proportions(batch)[level]))
+        return _normalised(self._join(data, lambda batch: self._proportions(batch)[level]))
 
     def fit_transform(self, X: Any, y: Any = None) -> Array:
         return self.fit(X).transform(X)
@@ -97,7 +98,7 @@ class TopicEstimator(Estimator):
 
         `concept=None` means topics. If it is left out, the number of columns tells which they are.
         """
-        check_is_fitted(self)
+        self._check_fitted()
         given = torch.tensor(np.array(theta, dtype=np.float32, ndmin=2), device=self.device_)
         level = self._level_of(given.shape[1], modality) if concept is ... else self._level(concept)
         width = self.n_topics_ if level is None else self.structure_.n_categories[level]
@@ -148,7 +149,7 @@ class TopicEstimator(Estimator):
 
     def sample(self, n_rows: int = 1, random_state: Any = None) -> dict[str, Array]:
         """New rows from the fitted model, each as long as a training row was on average."""
-        check_is_fitted(self)
+        self._check_fitted()
         rows = torch.arange(positive_integer("n_rows", n_rows), device=self.device_)
         ones = {name: torch.ones_like(rows, dtype=torch.float32) for name in self.row_lengths_}
         totals = {name: length * ones[name] for name, length in self.row_lengths_.items()}
@@ -165,7 +166,7 @@ class TopicEstimator(Estimator):
 
     def summary(self, n_top: int = 5) -> pd.DataFrame:
         """One row for each category and modality: the category's size and its top features."""
-        check_is_fitted(self)
+        self._check_fitted()
         return summarize(self, n_top)
 
     def build(self, X: Any) -> tuple[Program, Program, Batch]:
@@ -204,7 +205,7 @@ class TopicEstimator(Estimator):
     @torch.no_grad()
     def components_(self) -> Components:
         """For each modality, (categories, features) probabilities; means, if not multinomial."""
-        check_is_fitted(self)
+        self._check_fitted()
         matrices = {}
         for name in self.structure_.widths:
             pure = torch.eye(self.structure_.total_categories(name), device=self.device_).float()
@@ -216,7 +217,7 @@ class TopicEstimator(Estimator):
     @torch.no_grad()
     def links_(self) -> dict[str, Array]:
         """For each concept, (topics, categories) probabilities. Empty without an upper layer."""
-        check_is_fitted(self)
+        self._check_fitted()
         if self.structure_.n_topics is None:
             return {}
         pure = torch.eye(self.n_topics_, device=self.device_).float()
@@ -230,6 +231,7 @@ class TopicEstimator(Estimator):
         raise NotImplementedError
 
     def _proportions(self, batch: Batch) -> Proportions:
+        """It is not called in isolation, which would take as long as one row does."""
         raise NotImplementedError
 
     def _draws(self, batch: Batch, thorough: bool = False) -> Proportions:
@@ -276,17 +278,20 @@ class TopicEstimator(Estimator):
     def _count_categories(self, data: MultimodalData) -> None:
         sizes = self.structure_.n_categories
 
-        def largest(batch: Batch) -> Tensor:
-            proportions = self._proportions(batch)
-            return torch.stack([proportions[concept].argmax(1) for concept in sizes], 1)
+        def count(rows: slice) -> dict[str, Array]:
+            counts = {concept: np.zeros(size, int) for concept, size in sizes.items()}
+            for batch in self._batcher(data).in_order(self._batch_rows(), rows):
+                proportions = self._proportions(batch)
+                present = torch.stack(list(batch.observed.values())).any(0)
+                for concept, total in counts.items():
+                    np.add.at(total, proportions[concept].argmax(1)[present].cpu().numpy(), 1)
+            return counts
 
-        self.category_sizes_ = {
-            concept: np.bincount(column[data.has_any()], minlength=sizes[concept])
-            for concept, column in zip(sizes, self._map(data, largest).astype(int).T, strict=True)
-        }
+        shares = processes.read_rows(len(data), count)
+        self.category_sizes_ = {c: np.sum([share[c] for share in shares], 0) for c in sizes}
 
     def _check(self, X: Any) -> MultimodalData:
-        check_is_fitted(self)
+        self._check_fitted()
         data = self.schema_.check(X)
         check_single_precision(data, self.schema_, training=False)
         return data
@@ -328,14 +333,24 @@ class TopicEstimator(Estimator):
     def _map(
         self, data: MultimodalData, compute: Callable[[Batch], Tensor], max_rows: int | None = None
     ) -> Array:
-        """Apply a function batch by batch, each time with the same noise. Gives float64."""
-        results = None
-        for batch in self._batcher(data).in_order(max_rows or self._batch_rows()):
+        """Apply a function batch by batch, each time with the same noise."""
+
+        def isolated(batch: Batch) -> Tensor:
             with self._isolated():
-                found = compute(batch).detach().cpu()
+                return compute(batch)
+
+        return self._join(data, isolated, max_rows)
+
+    def _join(
+        self, data: MultimodalData, compute: Callable[[Batch], Tensor], max_rows: int | None = None
+    ) -> Array:
+        """A function's results for all batches, in float64."""
+        batcher, results = self._batcher(data), None
+        for rows in even_slices(slice(0, len(data)), max_rows or self._batch_rows()):
+            found = compute(batcher.take(rows)).numpy(force=True)
             if results is None:
                 results = np.empty((len(data), *found.shape[1:]))
-            results[batch.rows.cpu().numpy()] = found.numpy()
+            results[rows] = found
         assert results is not None
         return results
 
@@ -366,5 +381,5 @@ class TopicEstimator(Estimator):
 def _normalised(rows: Array) -> Array:
     """In float64, where NumPy's samplers insist on a sum of 1."""
     rows = rows.astype(float, copy=False)
-    rows /= np.maximum(rows.sum(1, keepdims=True), np.finfo(float).tiny)
+    rows /= rows.sum(1, keepdims=True) + sys.float_info.min
     return rows

@@ -1,6 +1,7 @@
 """Deep-mMLDA's amortized guide."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import pyro
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.guides.evidence import ConceptEvidence, Evidence, TopicEvidence
 from pyro_mmlda.models import sites
+from pyro_mmlda.models.base import Proportions
 from pyro_mmlda.models.deep import DeepModel
 from pyro_mmlda.models.named import Named
 
@@ -44,12 +46,13 @@ class DeepGuide(nn.Module):
     def forward(self, batch: Batch) -> None:
         evidence = self.evidence(batch)
         with sites.rows_plate(batch):
-            theta = None
-            if self.model.topics is not None:
-                z = pyro.sample(sites.latent(), evidence[None].posterior(self.model.topic_prior()))
-                theta = self.model.topics.proportions(z)
-            for concept, prior in self.model.concept_priors(theta).items():
-                pyro.sample(sites.latent(concept), evidence[concept].posterior(prior))
+            self._descend(evidence, pyro.sample)
+
+    def proportions_at_means(self, batch: Batch) -> Proportions:
+        """The proportions with each latent at its mean, in far less time than a trace takes."""
+        theta, logits = self._descend(self.evidence(batch), lambda _, posterior: posterior.mean)
+        proportions: Proportions = {concept: z.softmax(-1) for concept, z in logits.items()}
+        return proportions if theta is None else proportions | {None: theta}
 
     def evidence(self, batch: Batch) -> dict[str | None, Evidence]:
         """What the data says of each concept's latent and, under None, of the topics'."""
@@ -74,6 +77,19 @@ class DeepGuide(nn.Module):
 
     def add_topics(self, n_classes: int, n_latents: int) -> None:
         self.topics = TopicEvidence(sum(self.structure.n_categories.values()), n_classes, n_latents)
+
+    def _descend(
+        self, evidence: dict[str | None, Evidence], choose: Callable[[str, Any], Tensor]
+    ) -> tuple[Tensor | None, dict[str, Tensor]]:
+        """The topic proportions and each concept's logits, with latents as `choose` sets them."""
+        theta = None
+        if self.model.topics is not None:
+            z = choose(sites.latent(), evidence[None].posterior(self.model.topic_prior()))
+            theta = self.model.topics.proportions(z)
+        return theta, {
+            concept: choose(sites.latent(concept), evidence[concept].posterior(prior))
+            for concept, prior in self.model.concept_priors(theta).items()
+        }
 
     def _votes_for(self, concept: str, modality: str, votes: Tensor | None, n_rows: int) -> Tensor:
         size = self.structure.n_categories[concept]

@@ -25,10 +25,11 @@ class CountEncoder(nn.Module):
 def _roots(x: Values) -> tuple[Values, Tensor]:
     """The square roots of the counts, and what turns them into those of frequencies."""
     roots: Values
+    x = x.quickest() if isinstance(x, SparseRows) else x
     if isinstance(x, Tensor):
         roots, totals = x.sqrt(), x.sum(1)
     else:
-        roots, totals = x.with_values(x.values.sqrt()).quickest(), row_sums(x, x.values)
+        roots, totals = x.with_values(x.values.sqrt()), row_sums(x, x.values)
     return roots, totals.clamp_min(1e-30).rsqrt()[:, None]
 
 

@@ -102,7 +102,7 @@ def log_evidence(
     prior = Dirichlet(torch.full((model.n_top,), alpha, dtype=torch.float64))
     log_normaliser = proposal.log_prob(prior.mean) - (proposal.concentration - 1) @ prior.mean.log()
     # Side by side, the modalities take one product for each theta and candidate.
-    x = SparseRows.from_scipy(
+    x = SparseRows.of(
         sparse.hstack([as_scipy(x) for x in batch.values.values()], "csr"), model.origin.dtype
     )
     features = [

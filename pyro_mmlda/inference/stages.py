@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from pyro_mmlda.data.batch import Batch, Batcher
+from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.inference.posterior import proportions_from
@@ -38,8 +38,7 @@ class _Lesson(nn.Module):
 
 def teach_encoder(modality: str, encoder: nn.Module, start: Start) -> None:
     """Bring a user's encoder to the start, where the built-in ones begin by construction."""
-    sampled = _sampled(start)
-    sampled = replace(sampled, data=sampled.data.select([modality]))
+    sampled = replace(start.sample, data=start.sample.data.select([modality]))
     lesson = _Lesson(modality, encoder, start.members_of(modality).to(sampled.device))
     loop = SVILoop(lesson, lambda _: None, Training(progress=False))
     loop.run_steps(Epochs(sampled, _TEACHING_BATCH), _TEACHING_STEPS, "teaching")
@@ -49,7 +48,7 @@ def teach_encoder(modality: str, encoder: nn.Module, start: Start) -> None:
 
 def largest(guide: DeepGuide, start: Start) -> Proportions:
     """One-hot: the guide's largest topic and categories for each of the start's rows."""
-    parts = [proportions_from(guide.model, guide, b) for b in _sampled(start).in_order(1024)]
+    parts = [proportions_from(guide.model, guide, b) for b in start.sample.in_order(1024)]
     joined = {level: torch.cat([part[level].cpu() for part in parts]) for level in parts[0]}
     return {level: one_hot(x.argmax(1), x.shape[1]).float() for level, x in joined.items()}
 
@@ -69,10 +68,3 @@ def start_topics(guide: DeepGuide, topics: Tensor, members: dict[str, Tensor]) -
     assert guide.topics is not None
     guide.topics.votes.detach().copy_(torch.cat(list(logits.values()), 1).T)
     guide.topics.means.detach().copy_(corners)
-
-
-def _sampled(start: Start) -> Batcher:
-    batcher = start.batcher
-    if len(start.batch) == len(batcher):
-        return batcher
-    return replace(batcher, data=batcher.data[start.batch.rows.numpy()])

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_mmlda.data.batch import CPU, Batch, Batcher
+from pyro_mmlda.data.sample import collect, sample_rows
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.inference.clustering import cluster
@@ -18,8 +18,6 @@ from pyro_mmlda.kernels.sparse import transposed_matmul
 from pyro_mmlda.models.categories import SMOOTHING, Categories
 from pyro_mmlda.models.priors import Concentrations
 
-MAX_ROWS = 20_000
-_MAX_ENTRIES = 16_000_000
 _PARTS_ANCHOR = 1.0
 """An encoder's rough proportions would blur the parts, so the tokens behind them count in full."""
 
@@ -35,9 +33,12 @@ def _set_size(_: str, views: list[View], size: int) -> Tensor:
 class Start:
     """Clusters of a sample of the rows, found on the CPU."""
 
-    batcher: Batcher
+    sample: Batcher
+    coverage: dict[str, float]
+    """The share of each modality's observed rows that is in the sample."""
     structure: Structure
     batch: Batch
+    """The whole sample."""
     members: dict[str, Tensor]
     """Each concept's one-hot (rows, categories), with zeros where the concept is absent."""
     parts: dict[str, Parts] = field(default_factory=dict)
@@ -47,7 +48,12 @@ class Start:
 
     @classmethod
     def find(cls, batcher: Batcher, structure: Structure, search: Search = _set_size) -> "Start":
-        batch = sample_rows(batcher)
+        data = batcher.data
+        sample = replace(batcher, data=collect(data, sample_rows(data, batcher.n_entries())))
+        coverage = {
+            m: seen.sum() / data.observed[m].sum() for m, seen in sample.data.observed.items()
+        }
+        batch = replace(sample, device=CPU).whole()
         views = {name: view_of(name, batch, batcher.schema) for name in structure.widths}
         members = {
             concept: search(
@@ -56,13 +62,13 @@ class Start:
             for concept, names in structure.members.items()
         }
         sizes = {concept: found.shape[1] for concept, found in members.items()}
-        return cls(batcher, replace(structure, n_categories=sizes), batch, members)
+        return cls(sample, coverage, replace(structure, n_categories=sizes), batch, members)
 
     def with_admixtures(self) -> "Start":
         """Find the concepts whose rows are mixtures of their categories."""
         parts, exact = {}, set()
         for concept, names in self.structure.members.items():
-            views = [view_of(name, self.batch, self.batcher.schema) for name in names]
+            views = [view_of(name, self.batch, self.sample.schema) for name in names]
             counted = {n: v for n, v in zip(names, views, strict=True) if isinstance(v, Counts)}
             spanned = spans_rows(views, self.structure.n_categories[concept])
             if len(counted) == len(views) and (
@@ -110,24 +116,13 @@ class Start:
         if owners & self.exact:
             # Where the model is true its likelihood finds the categories, and an anchor misleads.
             return 0.0
-        sampled = (
-            int(self.batch.observed[modality].sum()) / self.batcher.data.observed[modality].sum()
-        )
-        anchor = float(share_of_all_rows / sampled)
+        anchor = float(share_of_all_rows / self.coverage[modality])
         return max(anchor, _PARTS_ANCHOR) if owners & self.parts.keys() else anchor
-
-
-def sample_rows(batcher: Batcher) -> Batch:
-    """A bounded, random sample of the rows, in which even a rare modality is well represented."""
-    size = min(MAX_ROWS, max(1000, _MAX_ENTRIES * len(batcher) // max(batcher.n_entries(), 1)))
-    order = torch.randperm(len(batcher)).numpy()
-    of_each = [order[mask[order]][: size // 10] for mask in batcher.data.observed.values()]
-    return replace(batcher, device=CPU).take(np.unique(np.concatenate([order[:size], *of_each])))
 
 
 def cluster_topics(members: Mapping[str, Tensor], n_topics: int) -> Tensor:
     """One-hot (rows, topics): clusters of the rows by their categories."""
-    views: list[View] = [Counts(SparseRows.from_dense(m), m.sum(1) > 0) for m in members.values()]
+    views: list[View] = [Counts(SparseRows.of(m.numpy()), m.sum(1) > 0) for m in members.values()]
     return cluster(views, n_topics)
 
 

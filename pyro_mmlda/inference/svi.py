@@ -145,7 +145,8 @@ class SVILoop:
                         last = stage.steps >= stage.schedule.last_step
                         checkpoint.offer(signature, partial(self._state, stage), last)
                     if self.training.callbacks:
-                        stops = [bool(call(dict(record))) for call in self.training.callbacks]
+                        with processes.together(False):
+                            stops = [bool(call(dict(record))) for call in self.training.callbacks]
                         self.stopped = any(processes.gather(any(stops)))
         except KeyboardInterrupt:
             self.stopped = True

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from pyro_mmlda.data.batch import Batch, as_scipy, even_parts
+from pyro_mmlda.data.batch import Batch, as_scipy, even_slices
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.kernels.assignments import assign
 from pyro_mmlda.models import sites
@@ -89,9 +89,11 @@ class Sweeper:
         tokens = {name: _tokens(name, batch, rng) for name in batch.values}
         # The blocks follow from the data alone, so any number of threads gives the same chain.
         n_blocks = min(_MAX_BLOCKS, 1 + sum(x.nnz for x in tokens.values()) // _BLOCK_ENTRIES)
-        parts = even_parts(np.arange(len(batch)), max(1, math.ceil(len(batch) / n_blocks)))
+        parts = even_slices(slice(0, len(batch)), max(1, math.ceil(len(batch) / n_blocks)))
         self.blocks = [
-            _Block(model, {name: x[rows] for name, x in tokens.items()}, stream, len(rows))
+            _Block(
+                model, {name: x[rows] for name, x in tokens.items()}, stream, rows.stop - rows.start
+            )
             for rows, stream in zip(parts, rng.spawn(len(parts)), strict=True)
         ]
         self.n_threads = min(n_threads or torch.get_num_threads(), len(self.blocks))

@@ -25,7 +25,7 @@ class Counts:
     def features(self, stress_rare: bool) -> Values:
         """Square roots, times inverse document frequencies if asked, in rows of unit length."""
         x = self.x
-        n_rows_with = x.column_offsets.diff()
+        n_rows_with = x.by_column().offsets.diff()
         rarity = ((1 + self.observed.sum()) / (1 + n_rows_with)).log() + 0.1
         values = x.values.sqrt() * (rarity[x.columns] if stress_rare else 1)
         lengths = row_sums(x, values**2).sqrt().clamp_min(1e-30)
@@ -79,7 +79,7 @@ def view_of(modality: str, batch: Batch, schema: Schema) -> View:
     if isinstance(x, SparseRows):
         return Counts(x.with_values(x.values * weights[x.entry_rows()]), observed)
     if schema.kinds[modality] == "counts":
-        return Counts(SparseRows.from_dense(x * weights[:, None]), observed)
+        return Counts(SparseRows.of((x * weights[:, None]).numpy()), observed)
     scale, centre = torch.std_mean(x[observed], dim=0, correction=0)
     standard = (x - centre) / torch.where(scale > 1e-6 * centre.abs(), scale, torch.inf)
     return Reals(standard * observed[:, None], observed, weights)

@@ -20,13 +20,13 @@ def transposed_matmul(x: Values, matrix: Tensor) -> Tensor:
     """`x.T @ matrix`, for use where no gradient is needed."""
     if isinstance(x, Tensor):
         return x.T @ matrix
-    values = x.values.index_select(0, x.order_by_column)
-    return _weighted_sums(x.column_offsets, x.rows_by_column, values, matrix)
+    offsets, rows, positions = x.by_column()
+    return _weighted_sums(offsets, rows, x.values.index_select(0, positions), matrix)
 
 
 def row_sums(x: SparseRows, values: Tensor) -> Tensor:
     """Sum one number per non-zero over each row."""
-    return _weighted_sums(x.row_offsets, x.columns, values, values.new_ones(x.shape[1], 1))[:, 0]
+    return _weighted_sums(x.row_offsets, x.columns, values, values.new_ones(x.width, 1))[:, 0]
 
 
 def mixture_log_kernel(x: SparseRows, proportions: Tensor, components: Tensor) -> Tensor:

@@ -71,4 +71,4 @@ class DeepModel(TopicModel):
             pyro.factor(sites.PARAMETER_PRIOR, torch.stack(present).sum())
 
     def _centred_normal(self, size: int, scale: float) -> TorchDistribution:
-        return DiagonalNormal(self.origin.expand(size), self.origin + scale)
+        return DiagonalNormal(self.origin.new_zeros(size), self.origin.new_full((), scale))
