@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor, nn
 
-from pyro_mmlda.data.batch import even_slices
-from pyro_mmlda.data.matrices import Array, Matrix
+from pyro_mmlda.data.batch import Values, even_slices
+from pyro_mmlda.data.matrices import Array, Matrix, as_tensor
+from pyro_mmlda.data.sparse_rows import SparseRows
+from pyro_mmlda.kernels.sparse import matmul, transposed_matmul
 
 _ROWS_PER_COMPONENT = 4
 """With fewer, unrelated views would correlate almost perfectly on the training rows."""
@@ -44,37 +45,40 @@ class Reduction(nn.Module):
         self.gain = torch.from_numpy(span).reciprocal().nan_to_num(0, 0)
         totals = np.sum([block.sum(axis=0) for _, block in _blocks(matrix)], axis=0)
         self.mean = torch.from_numpy(totals / matrix.shape[0])
-        sketch = torch.randn(matrix.shape[0], self.basis.shape[1], dtype=torch.float64).numpy()
+        # Any basis near the leading components will do, so single precision is enough to find it.
+        sketch = torch.randn(matrix.shape[0], self.basis.shape[1])
         for _ in range(_POWER_STEPS):
-            sketch = np.linalg.qr(self._times(matrix, self._transposed_times(matrix, sketch))).Q
-        loadings = self._transposed_times(matrix, sketch)
-        squares, rotation = np.linalg.eigh(loadings.T @ loadings)
-        squares[squares <= 1e-12 * squares[-1]] = np.inf  # Beyond the view's rank.
-        self.basis = torch.from_numpy(loadings @ (rotation / np.sqrt(squares)))
+            sketch = torch.linalg.qr(self._times(matrix, self._transposed_times(matrix, sketch))).Q
+        loadings = self._transposed_times(matrix, sketch).double()
+        squares, rotation = torch.linalg.eigh(loadings.T @ loadings)
+        squares[squares <= 1e-10 * squares[-1]] = torch.inf  # Beyond the view's rank.
+        self.basis = loadings @ (rotation / squares.sqrt())
 
     def forward(self, matrix: Matrix) -> Array:
-        return self._times(matrix, self.basis.cpu().numpy())
+        return self._times(matrix, self.basis.cpu()).numpy()
 
-    def _times(self, matrix: Matrix, right: Array) -> Array:
-        return np.concatenate(
-            [block @ right - offset @ right for _, block, offset in self._scaled(matrix)]
-        )
+    def _times(self, matrix: Matrix, right: Tensor) -> Tensor:
+        blocks = self._scaled(matrix, right.dtype)
+        return torch.cat([matmul(block, right).sub_(offset @ right) for _, block, offset in blocks])
 
-    def _transposed_times(self, matrix: Matrix, right: Array) -> Array:
-        product = np.zeros(self.basis.shape)
-        for rows, block, offset in self._scaled(matrix):
-            product += block.T @ right[rows]
-            product -= np.outer(offset, right[rows].sum(0))
+    def _transposed_times(self, matrix: Matrix, right: Tensor) -> Tensor:
+        product = right.new_zeros(self.basis.shape)
+        for rows, block, offset in self._scaled(matrix, right.dtype):
+            product += transposed_matmul(block, right[rows])
+            product.addr_(offset, right[rows].sum(0), alpha=-1)
         return product
 
-    def _scaled(self, matrix: Matrix) -> Iterator[tuple[slice, Matrix, Array]]:
+    def _scaled(self, matrix: Matrix, dtype: torch.dtype) -> Iterator[tuple[slice, Values, Tensor]]:
         """Blocks of scaled rows, each with the row that is still to be subtracted from them."""
-        mean, gain = self.mean.cpu().numpy(), self.gain.cpu().numpy()
+        mean, gain = self.mean.cpu(), self.gain.cpu()
         for rows, block in _blocks(matrix):
-            if sparse.issparse(block):
-                yield rows, block @ sparse.diags_array(gain), mean * gain
+            if isinstance(block, np.ndarray):
+                scaled = (as_tensor(block, torch.float64) - mean) * gain
+                yield rows, scaled.to(dtype), torch.zeros_like(mean, dtype=dtype)
             else:
-                yield rows, (block - mean) * gain, np.zeros_like(mean)
+                x = SparseRows.of(block, torch.float64)
+                values = x.values * gain[x.columns]
+                yield rows, x.with_values(values.to(dtype)), (mean * gain).to(dtype)
 
 
 def _blocks(matrix: Matrix) -> Iterator[tuple[slice, Matrix]]:
