@@ -1,11 +1,13 @@
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
+from scipy.spatial.distance import cdist
 
 from pyro_mmlda import (
     DGCCA,
@@ -19,9 +21,11 @@ from pyro_mmlda import (
     open_mapped,
     save_mapped,
 )
-from pyro_mmlda.data import epochs, sample
+from pyro_mmlda.data import epochs
+from pyro_mmlda.data.sample import SampleSize
 from pyro_mmlda.datasets import make_planted
-from pyro_mmlda.estimators import checkpoint
+from pyro_mmlda.estimators import checkpoint, dgcca
+from pyro_mmlda.inference import start
 
 
 def test_a_mapped_file_is_streamed_and_started_from_a_sample(deep, tmp_path, monkeypatch):
@@ -31,10 +35,31 @@ def test_a_mapped_file_is_streamed_and_started_from_a_sample(deep, tmp_path, mon
     assert np.shares_memory(MultimodalData(mapped).matrices["x"].indices, mapped.indices)
     assert not mapped.data.flags.writeable
     monkeypatch.setitem(epochs._MAX_KEPT_ENTRIES, "cpu", 0)
-    monkeypatch.setattr(sample, "MAX_ROWS", 200)
+    monkeypatch.setattr(start, "SAMPLE_SIZE", SampleSize(200, 200, 0))
     assert matched_accuracy(planted.labels["c0"], deep(4).fit_predict(mapped)) > 0.98
     with pytest.raises(FileExistsError):
         save_mapped(tmp_path / "counts", np.eye(2))
+
+
+def test_dgcca_trains_on_rows_beyond_its_sample_but_never_on_held_out_ones(monkeypatch):
+    planted = make_planted(3300, 5, 5, 2, n_tokens=150, n_features=600)
+    X = {name: sparse.csr_array(x.to_numpy()) for name, x in planted.X.items()}
+    data = MultimodalData(X, observed={"m0": np.arange(3300) % 6 > 0})
+    data, test = data[:3000], data[3000:]
+    whole = DGCCA(4, random_state=0).fit(data)
+    monkeypatch.setattr(dgcca, "SAMPLE_SIZE", SampleSize(2000, 2000, 0))
+    seen = {}
+    learn = DGCCA._learn
+
+    def watch(self, training, held_out, batcher):
+        seen.update(held_out=held_out.matrices["m0"], streamed=batcher.whole().dense("m0").numpy())
+        learn(self, training, held_out, batcher)
+
+    monkeypatch.setattr(DGCCA, "_learn", watch)
+    streamed = DGCCA(4, random_state=0).fit(data)
+    assert len(seen["held_out"]) + len(seen["streamed"]) == 2500
+    assert cdist(*seen.values()).min() > 0.01
+    assert streamed.score(test) == pytest.approx(whole.score(test), abs=0.1)
 
 
 @pytest.mark.parametrize("estimator", [DeepMMLDA, RSBMMLDA])
@@ -110,13 +135,17 @@ for name, estimator in fits.items():
 """
 
 
-def test_two_processes_agree_with_each_other_and_with_one(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "script.py").write_text(SCRIPT)
+def run_in_two_processes(script):
+    Path("script.py").write_text(script)
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
     subprocess.run([*torchrun, "script.py"], check=True, timeout=200)
+
+
+def test_two_processes_agree_with_each_other_and_with_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_in_two_processes(SCRIPT)
     exec(SCRIPT, {})
     X = make_planted(201, 4, 4).X
     for name in "rsb", "unseeded", "dgcca":
@@ -130,3 +159,43 @@ def test_two_processes_agree_with_each_other_and_with_one(tmp_path, monkeypatch)
     np.testing.assert_allclose(
         *(load(f"dgcca-{n}").history_["loss"] for n in (0, "alone")), rtol=1e-4
     )
+
+
+SPOILING_SCRIPT = """
+import os
+import numpy as np
+from scipy import sparse
+from pyro_mmlda import DGCCA, DeepMMLDA, Training
+from pyro_mmlda.datasets import make_planted
+
+planted, rank = make_planted(300, 4, 4, 2), int(os.environ["RANK"])
+brief = {"training": Training(4, 50, early_stopping=False), "device": "cpu", "random_state": 0}
+for state in "clean", "spoilt":
+    X = {"m0": sparse.csr_array(planted.X["m0"].to_numpy(float))}
+    X["m1"] = planted.X["m1"].to_numpy(float, copy=True)
+    if state == "spoilt":
+        first, last = (150, 300) if rank == 0 else (0, 150)
+        others = slice(*X["m0"].indptr[[first, last]])
+        X["m0"].data[others], X["m0"].indices[others], X["m1"][first:last] = -1, 10**6, np.inf
+    DeepMMLDA(planted.concepts, **brief).fit(X).save(f"deep-{state}-{rank}")
+    DGCCA(2, **brief).fit(X).save(f"dgcca-{state}-{rank}")
+"""
+
+
+def test_each_process_reads_only_its_own_rows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_in_two_processes(SPOILING_SCRIPT)
+    X = make_planted(300, 4, 4, 2).X
+    for name in "deep", "dgcca":
+        clean, spoilt = load(f"{name}-clean-0"), load(f"{name}-spoilt-1")
+        np.testing.assert_equal(spoilt.transform(X), clean.transform(X))
+    sizes = load("deep-spoilt-1").category_sizes_["c0"]
+    np.testing.assert_equal(sizes, np.bincount(load("deep-clean-0").predict(X, "c0")))
+
+
+def test_a_damaged_mapped_file_is_refused(deep, tmp_path):
+    for array, value, complaint in ("indices", 9, "outside its 4"), ("indptr", 4, "offsets fall"):
+        save_mapped(tmp_path / array, np.eye(4))
+        np.load(tmp_path / array / f"{array}.npy", mmap_mode="r+")[1] = value
+        with pytest.raises(ValueError, match=complaint):
+            deep(2).fit(open_mapped(tmp_path / array))

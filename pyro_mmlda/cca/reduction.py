@@ -1,6 +1,6 @@
 """Cutting a wide view down to its leading principal components."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pyro_mmlda.data.batch import Values, even_slices
 from pyro_mmlda.data.matrices import Array, Matrix, as_tensor
+from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.kernels.sparse import matmul, transposed_matmul
 
@@ -57,6 +58,16 @@ class Reduction(nn.Module):
     def forward(self, matrix: Matrix) -> Array:
         return self._times(matrix, self.basis.cpu()).numpy()
 
+    def in_single_precision(self) -> "Reduction":
+        """A copy on the CPU, whose products with sparse rows are many times quicker."""
+        rough = Reduction(0, 0)
+        rough.mean, rough.gain, rough.basis = (
+            self.mean.cpu(),
+            self.gain.cpu(),
+            self.basis.cpu().float(),
+        )
+        return rough
+
     def _times(self, matrix: Matrix, right: Tensor) -> Tensor:
         blocks = self._scaled(matrix, right.dtype)
         return torch.cat([matmul(block, right).sub_(offset @ right) for _, block, offset in blocks])
@@ -77,8 +88,17 @@ class Reduction(nn.Module):
                 yield rows, scaled.to(dtype), torch.zeros_like(mean, dtype=dtype)
             else:
                 x = SparseRows.of(block, torch.float64)
-                values = x.values * gain[x.columns]
-                yield rows, x.with_values(values.to(dtype)), (mean * gain).to(dtype)
+                # A full column may lie far from 0, so it is centred before precision is lost.
+                shift = mean * (x.columns.bincount(minlength=x.width) == x.shape[0])
+                values = (x.values - shift[x.columns]) * gain[x.columns]
+                yield rows, x.with_values(values.to(dtype)), ((mean - shift) * gain).to(dtype)
+
+
+def reduce_views(data: MultimodalData, reductions: Mapping[str, Reduction]) -> MultimodalData:
+    reduced = data.select(data.matrices)
+    for name in reductions.keys() & data.matrices.keys():
+        reduced.matrices[name] = reductions[name](data.matrices[name])
+    return reduced
 
 
 def _blocks(matrix: Matrix) -> Iterator[tuple[slice, Matrix]]:

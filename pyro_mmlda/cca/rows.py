@@ -1,5 +1,7 @@
 """Which rows a fit learns from, and which it holds out."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 
@@ -15,11 +17,11 @@ def observed_mask(data: MultimodalData) -> Array:
     return np.stack(list(data.observed.values()), 1)
 
 
-def paired_rows(data: MultimodalData, n_components: int, role: str = "X") -> Array:
+def paired_rows(masks: Mapping[str, Array], n_components: int, role: str = "X") -> Array:
     """A mask of the rows that have two views or more, of which each view must have enough."""
-    observed = observed_mask(data)
+    observed = np.stack(list(masks.values()), 1)
     rows = observed.sum(1) > 1
-    for name, count in zip(data.observed, observed[rows].sum(0), strict=True):
+    for name, count in zip(masks, observed[rows].sum(0), strict=True):
         if count < _least_rows(n_components):
             raise ValueError(
                 f"{n_components} components need at least {_least_rows(n_components)} rows in "
@@ -28,14 +30,15 @@ def paired_rows(data: MultimodalData, n_components: int, role: str = "X") -> Arr
     return rows
 
 
-def hold_out(
-    rows: MultimodalData, given: MultimodalData | None, share: float, n_components: int
-) -> tuple[MultimodalData, MultimodalData]:
-    """Training and held-out rows: `rows` and `given` or, without that, a random split."""
-    if given is not None:
-        if list(given.matrices) != list(rows.matrices):
-            raise ValueError(f"validation needs {list(rows.matrices)}, not {list(given.matrices)}.")
-        return rows, given[paired_rows(given, n_components, "validation")]
+def check_validation(given: MultimodalData, names: list[str], n_components: int) -> MultimodalData:
+    """The user's held-out rows that pair views."""
+    if list(given.matrices) != names:
+        raise ValueError(f"validation needs {names}, not {list(given.matrices)}.")
+    return given[paired_rows(given.observed, n_components, "validation")]
+
+
+def hold_out(rows: MultimodalData, share: float, n_components: int) -> Array:
+    """A random mask of the rows to hold out."""
     least, (enough, most) = _least_rows(n_components), _HELD_OUT_ROWS
     if len(rows) < 2 * least:
         raise ValueError(
@@ -48,9 +51,9 @@ def hold_out(
     order = shuffled[np.lexsort(observed_mask(rows)[shuffled].T)]
     held = np.zeros(len(rows), bool)
     held[order[(2 * np.arange(n_held) + 1) * len(rows) // (2 * n_held)]] = True
-    training = rows[~held]
-    paired_rows(training, n_components, "the part of X that is not held out")
-    return training, rows[held]
+    remaining = {name: mask[~held] for name, mask in rows.observed.items()}
+    paired_rows(remaining, n_components, "the part of X that is not held out")
+    return held
 
 
 def _least_rows(n_components: int) -> int:

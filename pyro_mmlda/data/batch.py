@@ -60,6 +60,9 @@ class Batch:
         return replace(self, weights=dict.fromkeys(self.weights, 1.0))
 
     def to(self, device: torch.device) -> "Batch":
+        if device == self.rows.device:
+            return self
+
         def move(tensor: Tensor) -> Tensor:
             # From pinned memory the copy runs beside the host, which need not wait for it.
             pinned = device.type == "cuda" and tensor.is_cpu
@@ -107,7 +110,7 @@ class Batcher:
             totals[name] = as_tensor(total, self.dtype)
             weights[name] = self._weight(name, total)
         batch = Batch(values, observed, totals, weights, torch.from_numpy(positions), len(self))
-        return batch if self.device == CPU else batch.to(self.device)
+        return batch.to(self.device)
 
     def whole(self) -> Batch:
         return self.take(slice(0, len(self)))

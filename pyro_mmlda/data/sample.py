@@ -1,6 +1,7 @@
 """A bounded sample of the rows, from which a fit of any size can start."""
 
-import copy
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,27 +11,37 @@ from pyro_mmlda.data import processes
 from pyro_mmlda.data.matrices import Array, Matrix
 from pyro_mmlda.data.multimodal import MultimodalData
 
-MAX_ROWS = 20_000
-_MIN_ROWS = 1000
-_MAX_ENTRIES = 16_000_000
+
+@dataclass(frozen=True)
+class SampleSize:
+    """As many rows as hold `entries` numbers, within limits."""
+
+    least: int
+    most: int
+    entries: int
+
+    def for_data(self, n_rows: int, n_entries: int) -> int:
+        return min(self.most, max(self.least, self.entries * n_rows // max(n_entries, 1)))
 
 
-def sample_rows(data: MultimodalData, n_entries: int) -> Array:
-    """Sorted, random positions, among which even a rare modality is well represented."""
-    size = min(MAX_ROWS, max(_MIN_ROWS, _MAX_ENTRIES * len(data) // max(n_entries, 1)))
-    order = torch.randperm(len(data)).numpy()
-    of_each = [order[mask[order]][: size // 10] for mask in data.observed.values()]
+def draw_rows(masks: Iterable[Array], size: int, per_mask: int) -> Array:
+    """Sorted, random positions, with further ones where a mask would have under `per_mask`."""
+    stacked = np.stack(list(masks))
+    order = torch.randperm(stacked.shape[1]).numpy()
+    of_each = [order[mask[order]][:per_mask] for mask in stacked]
     return np.unique(np.concatenate([order[:size], *of_each]))
 
 
 def collect(data: MultimodalData, rows: Array) -> MultimodalData:
-    """The rows at sorted positions, in memory. Each process reads those that are its own."""
-    parts = processes.read_rows(len(data), lambda own: data[processes.within(own, rows)])
-    whole = copy.copy(parts[0])
-    whole.matrices = {name: _stack([p.matrices[name] for p in parts]) for name in data.matrices}
-    whole.observed = {name: mask[rows] for name, mask in data.observed.items()}
-    whole.index = None
-    return whole
+    """The rows at sorted, distinct positions. Each process reads those that are its own."""
+    if len(rows) == len(data) and not processes.are_together():
+        return data
+    parts = processes.read_rows(len(data), lambda own: data[processes.within(own, rows)].matrices)
+    sample = data.select(data.matrices)
+    sample.matrices = {name: _stack([part[name] for part in parts]) for name in data.matrices}
+    sample.observed = {name: mask[rows] for name, mask in data.observed.items()}
+    sample.index = None
+    return sample
 
 
 def _stack(parts: list[Matrix]) -> Matrix:

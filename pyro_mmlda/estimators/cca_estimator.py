@@ -15,11 +15,13 @@ from pyro_mmlda.cca.encoders import Standardiser, ViewEncoder
 from pyro_mmlda.cca.model import GCCAModel
 from pyro_mmlda.cca.objectives import check_weights
 from pyro_mmlda.cca.projection import Moments, Projection
-from pyro_mmlda.cca.reduction import Reduction, reduced_width
-from pyro_mmlda.cca.rows import hold_out, observed_mask, paired_rows
+from pyro_mmlda.cca.reduction import Reduction, reduce_views, reduced_width
+from pyro_mmlda.cca.rows import check_validation, hold_out, observed_mask, paired_rows
+from pyro_mmlda.cca.streaming import StreamedViews
 from pyro_mmlda.data.batch import Batch, Batcher, even_slices
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
+from pyro_mmlda.data.sample import collect
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import check_name, positive_integer
 from pyro_mmlda.estimators.base import Estimator
@@ -76,9 +78,16 @@ class CCAEstimator(Estimator):
 
     # What subclasses supply
 
-    def _learn(self, training: MultimodalData, held_out: MultimodalData) -> None:
-        """Fit the encoders, and set `ridge_` and `history_`."""
+    def _learn(self, training: MultimodalData, held_out: MultimodalData, batcher: Batcher) -> None:
+        """Fit the encoders, and set `ridge_` and `history_`.
+
+        `training` has the sampled rows that are not held out, and `batcher` the others too.
+        """
         raise NotImplementedError
+
+    def _sampled_rows(self, data: MultimodalData, paired: Array) -> Array:
+        """The positions of the rows that are read into memory."""
+        return np.arange(len(data))
 
     def _create_model(self) -> GCCAModel:
         raise NotImplementedError
@@ -93,18 +102,31 @@ class CCAEstimator(Estimator):
     # Fitting
 
     def _fit(self, X: Any, validation: Any) -> None:
-        rows = self._start(X)
-        given = None if validation is None else self._reduce(self._check(validation))
-        training, held_out = hold_out(rows, given, self._held_out_share, self.n_components)
-        self._learn(training, held_out)
+        data = self._prepare(X)
+        paired = paired_rows(data.observed, self.n_components)
+        sampled = self._sampled_rows(data, paired)
+        rows = self._start(collect(data, sampled))
+        if validation is None:
+            held = hold_out(rows, self._held_out_share, self.n_components)
+            training, held_out = rows[~held], rows[held]
+            paired[sampled[paired[sampled]][held]] = False
+        else:
+            given = self._reduce(self._check(validation))
+            training, held_out = (
+                rows,
+                check_validation(given, list(self.weights_), self.n_components),
+            )
+        whole = len(sampled) == len(data)
+        batcher = self._batcher(training) if whole else self._streamed(data, np.flatnonzero(paired))
+        self._learn(training, held_out, batcher)
         self._project(self._moments(training), self.ridge_)
         self.correlations_ = self._correlations(held_out)
         self._warn_of_overfitting(self._correlations(training))
-        if given is None:
+        if validation is None:
             self._project(self._moments(rows), self.ridge_)
 
-    def _start(self, X: Any) -> MultimodalData:
-        """Set up all that comes before learning, and return the reduced rows that pair views."""
+    def _prepare(self, X: Any) -> MultimodalData:
+        """Check the options against the training data, and create the modules."""
         data = as_multimodal(X)
         positive_integer("n_components", self.n_components)
         self.weights_ = _positive_weights(self.weights or {}, list(data.matrices))
@@ -113,14 +135,18 @@ class CCAEstimator(Estimator):
         widths = {n: self._reduced_width(n, int(seen.sum())) for n, seen in data.observed.items()}
         self.reduced_widths_ = {name: width for name, width in widths.items() if width}
         self._assemble()
-        rows = paired_rows(data, self.n_components)
+        return data
+
+    def _start(self, data: MultimodalData) -> MultimodalData:
+        """Fit the reductions and standardisers, and return the reduced rows that pair views."""
+        paired = paired_rows(data.observed, self.n_components)
         for name, reduction in self._parts("reductions").items():
             reduction.fit(data.matrices[name][data.observed[name]])
         data = self._reduce(data)
         for name, encoder in self.model_.encoders.items():
             batches = self._batches(data.select([name]))
             encoder.standardiser.fit(b.dense(name)[b.observed[name]] for b in batches)
-        return data if rows.all() else data[rows]
+        return data if paired.all() else data[paired]
 
     def _assemble(self) -> None:
         model, projections = self._create_model(), {}
@@ -214,10 +240,11 @@ class CCAEstimator(Estimator):
         return variates
 
     def _reduce(self, data: MultimodalData) -> MultimodalData:
-        reduced = data.select(data.matrices)
-        for name in self.reduced_widths_.keys() & data.matrices.keys():
-            reduced.matrices[name] = self._parts("reductions")[name](data.matrices[name])
-        return reduced
+        return reduce_views(data, dict(self._parts("reductions").items()))
+
+    def _streamed(self, data: MultimodalData, positions: Array) -> Batcher:
+        rough = {name: r.in_single_precision() for name, r in self._parts("reductions").items()}
+        return StreamedViews(**vars(self._batcher(data)), positions=positions, reductions=rough)
 
     def _batcher(self, rows: MultimodalData) -> Batcher:
         return Batcher(rows, self.schema_, device=self.device_, dtype=torch.float64)

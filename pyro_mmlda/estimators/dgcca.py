@@ -21,9 +21,11 @@ from pyro_mmlda.cca.model import DCCAModel, GCCAModel, empty_guide
 from pyro_mmlda.cca.objectives import check_ridge
 from pyro_mmlda.cca.rows import paired_rows
 from pyro_mmlda.cca.validation import Validated
-from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.epochs import Epochs
+from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
+from pyro_mmlda.data.sample import SampleSize, draw_rows
 from pyro_mmlda.data.structure import check_name
 from pyro_mmlda.estimators.base import check_encoders
 from pyro_mmlda.estimators.cca_estimator import CCAEstimator
@@ -51,7 +53,10 @@ _RECIPES = {
     "partner": _Recipe(wide_network, ridge=0.1, noise=0.15, weight_decay=1.0),
 }
 _TRAINING = {"max_epochs": 500, "learning_rate": 0.01, "patience": 24, "tolerance": 1e-4}
+SAMPLE_SIZE = SampleSize(least=5000, most=40_000, entries=64_000_000)
 _BATCH_ROWS = 200
+_STEPS_PER_EPOCH = 25
+"""Where there would be more, batches grow, since a step costs far more than a row."""
 _ROWS_PER_OUTPUT = 6
 _REFERENCE_BATCHES = 4
 _EMPHASIS_POWER = 4
@@ -107,15 +112,15 @@ class DGCCA(CCAEstimator):
             source, rows = self, self._reduce(self._check(X))
             if list(rows.matrices) != list(self.weights_):
                 raise ValueError(f"X needs {list(self.weights_)}, not {list(rows.matrices)}.")
-            rows = rows[paired_rows(rows, self.n_components)]
+            rows = rows[paired_rows(rows.observed, self.n_components)]
         else:
             source = self._blank()
             with source._isolated():
-                rows = source._start(X)
+                rows = source._start(source._prepare(X))
         model = Registered("model", copy.deepcopy(source.model_))
         return model, empty_guide, source._batcher(rows).whole()
 
-    def _start(self, X: Any) -> MultimodalData:
+    def _prepare(self, X: Any) -> MultimodalData:
         data = as_multimodal(X)
         check_name("goal", self.goal, _RECIPES)
         self.training.check()
@@ -126,7 +131,7 @@ class DGCCA(CCAEstimator):
         if not 0 <= self._option("noise") < math.inf:
             raise ValueError(f"noise must be finite and at least 0, not {self.noise!r}.")
         check_encoders(self.encoders, "view", data.matrices)
-        return super()._start(data)
+        return super()._prepare(data)
 
     def _reduced_width(self, name: str, n_rows: int) -> int | None:
         return None if name in (self.encoders or {}) else super()._reduced_width(name, n_rows)
@@ -151,12 +156,21 @@ class DGCCA(CCAEstimator):
         standardiser = Standardiser(math.prod(shape), pooled=len(shape) > 1)
         return ViewEncoder(standardiser, UsersNetwork(module.cpu()), shape, noise)
 
-    def _learn(self, training: MultimodalData, held_out: MultimodalData) -> None:
+    def _sampled_rows(self, data: MultimodalData, paired: Array) -> Array:
+        size = SAMPLE_SIZE.for_data(len(data), sum(x.size for x in data.matrices.values()))
+        if size >= len(data):
+            return super()._sampled_rows(data, paired)
+        masks = [mask for seen in data.observed.values() for mask in (seen, seen & paired)]
+        # Even a rare view needs several rows for each of its principal components.
+        return draw_rows(masks, size, per_mask=size // 2)
+
+    def _learn(self, training: MultimodalData, held_out: MultimodalData, batcher: Batcher) -> None:
         options = self.training.with_defaults(
             weight_decay=_RECIPES[self.goal].weight_decay, **_TRAINING
         )
-        batcher, size = self._batcher(training), self._batch_size(len(training))
-        reference = batcher.take(torch.randperm(len(batcher))[: _REFERENCE_BATCHES * size].numpy())
+        size = self._batch_size(len(batcher))
+        chosen = torch.randperm(len(training))[: _REFERENCE_BATCHES * size]
+        reference = self._batcher(training).take(chosen.numpy())
         model = Validated(self.model_, reference, self.n_components)
         loop = SVILoop(model, empty_guide, options, checkpoint=self.checkpoint_)
         # S depends on which rows meet in a batch, so training batches are dealt anew.
@@ -167,7 +181,8 @@ class DGCCA(CCAEstimator):
 
     def _batch_size(self, n_rows: int) -> int:
         widest = max(encoder.count_outputs() for _, encoder in self.model_.encoders.items())
-        size = self.training.batch_size or max(_BATCH_ROWS, _ROWS_PER_OUTPUT * widest)
+        grown = min(n_rows // _STEPS_PER_EPOCH, self._batch_rows())
+        size = self.training.batch_size or max(_BATCH_ROWS, _ROWS_PER_OUTPUT * widest, grown)
         if size < n_rows and (smallest := n_rows // math.ceil(n_rows / size)) <= widest + 1:
             raise ValueError(
                 f"training.batch_size={size} is too small: in a batch of {smallest} rows, any "

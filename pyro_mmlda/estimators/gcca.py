@@ -9,6 +9,7 @@ from torch import nn
 from pyro_mmlda.cca.model import GCCAModel
 from pyro_mmlda.cca.objectives import check_ridge
 from pyro_mmlda.cca.reduction import reduced_width
+from pyro_mmlda.data.batch import Batcher
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.structure import positive_integer
 from pyro_mmlda.estimators.cca_estimator import MAX_WIDTH, CCAEstimator
@@ -46,11 +47,11 @@ class GCCA(CCAEstimator):
         self.max_width = max_width
         self.random_state = random_state
 
-    def _start(self, X: Any) -> MultimodalData:
+    def _prepare(self, X: Any) -> MultimodalData:
         positive_integer("max_width", self.max_width)
         if self.ridge != "auto":
             check_ridge(self.ridge)
-        return super()._start(X)
+        return super()._prepare(X)
 
     def _reduced_width(self, name: str, n_rows: int) -> int | None:
         return reduced_width(self.schema_.width(name), n_rows, self.n_components, self.max_width)
@@ -59,7 +60,7 @@ class GCCA(CCAEstimator):
         encoders = {name: self._flat_encoder(name, nn.Identity) for name in self.weights_}
         return GCCAModel(encoders, self.n_components, weights=self.weights_)
 
-    def _learn(self, training: MultimodalData, held_out: MultimodalData) -> None:
+    def _learn(self, training: MultimodalData, held_out: MultimodalData, batcher: Batcher) -> None:
         moments, scores = self._moments(training), {}
         for ridge in _RIDGES if self.ridge == "auto" else [float(self.ridge)]:
             self._project(moments, ridge)

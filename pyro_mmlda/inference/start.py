@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_mmlda.data.batch import CPU, Batch, Batcher
-from pyro_mmlda.data.sample import collect, sample_rows
+from pyro_mmlda.data.sample import SampleSize, collect, draw_rows
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.inference.clustering import cluster
@@ -18,6 +18,7 @@ from pyro_mmlda.kernels.sparse import transposed_matmul
 from pyro_mmlda.models.categories import SMOOTHING, Categories
 from pyro_mmlda.models.priors import Concentrations
 
+SAMPLE_SIZE = SampleSize(least=1000, most=20_000, entries=16_000_000)
 _PARTS_ANCHOR = 1.0
 """An encoder's rough proportions would blur the parts, so the tokens behind them count in full."""
 
@@ -49,7 +50,9 @@ class Start:
     @classmethod
     def find(cls, batcher: Batcher, structure: Structure, search: Search = _set_size) -> "Start":
         data = batcher.data
-        sample = replace(batcher, data=collect(data, sample_rows(data, batcher.n_entries())))
+        size = SAMPLE_SIZE.for_data(len(data), batcher.n_entries())
+        rows = draw_rows(data.observed.values(), size, per_mask=size // 10)
+        sample = replace(batcher, data=collect(data, rows))
         coverage = {
             m: seen.sum() / data.observed[m].sum() for m, seen in sample.data.observed.items()
         }

@@ -399,3 +399,14 @@ def test_a_bad_transform_raises(fitted):
 def test_an_overflow_raises_rather_than_giving_nan():
     with pytest.raises(ValueError, match=r"'a' .* overflows"):
         quick(DGCCA).fit(linear_views()).transform({"a": np.full((2, 5), 1e100)})
+
+
+def test_a_wide_sparse_view_may_have_a_column_far_from_zero():
+    rng = np.random.default_rng(0)
+    shared = rng.normal(size=(200, 1))
+    wide = np.hstack([shared + rng.normal(0, 0.1, (200, 5)), rng.random((200, 600)) < 0.01])
+    scores = []
+    for offset in 0, 1e9:
+        X = {"wide": sparse.csr_array(wide + offset * (np.arange(605) < 5)), "narrow": shared}
+        scores.append(GCCA(1).fit(X).score(X))
+    assert scores[1] == pytest.approx(scores[0], abs=1e-4)
