@@ -3,7 +3,6 @@
 import copy
 import sys
 import warnings
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,53 +13,25 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_mmlda.analysis.summary import summarize
-from pyro_mmlda.data import processes
-from pyro_mmlda.data.batch import Batch, Batcher, even_slices
+from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.completion import split_tokens
 from pyro_mmlda.data.matrices import Array, row_totals
-from pyro_mmlda.data.multimodal import MultimodalData
-from pyro_mmlda.data.schema import Kind, Schema, check_single_precision
-from pyro_mmlda.data.structure import Structure, check_name, positive_integer
-from pyro_mmlda.data.weights import Weights, WeightsOption
+from pyro_mmlda.data.structure import check_name, positive_integer
 from pyro_mmlda.distributions.multinomial import FactorisedMultinomial
-from pyro_mmlda.estimators.base import Estimator
 from pyro_mmlda.estimators.components import Components
+from pyro_mmlda.estimators.topic_fit import TopicFit
 from pyro_mmlda.inference.elbo import Program
 from pyro_mmlda.inference.isolation import resolve_seed, seeded
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.base import Proportions
 from pyro_mmlda.models.likelihoods import Likelihood
-from pyro_mmlda.models.priors import Concentrations, Priors
 
-_BATCH_ROWS = 4096
 _MAX_FLOAT32_TOKENS = 1e5
 """A log-likelihood is the small difference of two terms that grow with a row's length."""
-_DENSE_BATCH_ENTRIES = 1 << 22
 
 
-class TopicEstimator(Estimator):
+class TopicEstimator(TopicFit):
     """Subclasses say how to fit, and how to infer one batch's proportions."""
-
-    _facts = (
-        *Estimator._facts,
-        "structure_",
-        "priors_",
-        "weighting_",
-        "row_lengths_",
-        "n_rows_",
-        "category_sizes_",
-    )
-    _default_priors: Priors
-    concepts: Any
-    weights: WeightsOption
-    priors: Priors
-    structure_: Structure
-    priors_: Concentrations
-    weighting_: Weights
-    row_lengths_: dict[str, float]
-    n_rows_: int
-    category_sizes_: dict[str, Array]
-    """For each concept, the number of training rows in each category."""
 
     def transform(self, X: Any, concept: str | None = None) -> Array:
         """(rows, topics) proportions, or (rows, categories) for a concept or a flat model."""
@@ -183,25 +154,6 @@ class TopicEstimator(Estimator):
         return *source._stock_programs(copy.deepcopy(source.modules_)), batch
 
     @property
-    def model_(self) -> Any:
-        """The fitted Pyro model itself. `build` gives a copy that is ready for stock Pyro."""
-        return self.modules_["model"]
-
-    @property
-    def n_topics_(self) -> int:
-        """The number of columns that `transform` gives."""
-        return self.structure_.n_topics or self.structure_.n_categories[str(self._level(None))]
-
-    @property
-    def n_categories_(self) -> dict[str, int]:
-        return dict(self.structure_.n_categories)
-
-    @property
-    def weights_(self) -> dict[str, float]:
-        """The multiplier of each modality's log-likelihood."""
-        return dict(self.weighting_.multipliers)
-
-    @property
     @torch.no_grad()
     def components_(self) -> Components:
         """For each modality, (categories, features) probabilities; means, if not multinomial."""
@@ -230,10 +182,6 @@ class TopicEstimator(Estimator):
         """Check `X`, and create `modules_` at the start."""
         raise NotImplementedError
 
-    def _proportions(self, batch: Batch) -> Proportions:
-        """It is not called in isolation, which would take as long as one row does."""
-        raise NotImplementedError
-
     def _draws(self, batch: Batch, thorough: bool = False) -> Proportions:
         """(draws, rows, size) proportions. `thorough` may spend much more time on each row."""
         raise NotImplementedError
@@ -254,55 +202,6 @@ class TopicEstimator(Estimator):
     def _stock_programs(self, modules: Any) -> tuple[Program, Program]:
         raise NotImplementedError
 
-    def _prepare(self, data: MultimodalData, kinds: Mapping[str, Kind]) -> Batcher:
-        """Check the options against the training data, and settle the facts that follow."""
-        widths = {name: int(np.prod(matrix.shape[1:])) for name, matrix in data.matrices.items()}
-        self.structure_ = self._structure(widths)
-        self.priors_ = Concentrations.resolve(self.priors, self._default_priors, self.structure_)
-        self.schema_ = Schema.of(data, {name: kinds[name] for name in self.structure_.widths})
-        data = self.schema_.check_training(data)
-        check_single_precision(data, self.schema_, training=True)
-        self.n_rows_ = len(data)
-        if len(data) < (most := max(self.structure_.n_categories.values())):
-            warnings.warn(f"{len(data)} rows cannot fill {most} categories.", stacklevel=2)
-        self.weighting_ = Weights.resolve(self.weights, data, self.schema_)
-        self.row_lengths_ = {
-            name: max(1.0, float(row_totals(matrix)[data.observed[name]].mean()))
-            for name, matrix in data.matrices.items()
-        }
-        return self._batcher(data)
-
-    def _structure(self, widths: Mapping[str, int]) -> Structure:
-        return Structure.resolve(self.concepts, getattr(self, "n_topics", None), widths)
-
-    def _count_categories(self, data: MultimodalData) -> None:
-        sizes = self.structure_.n_categories
-
-        def count(rows: slice) -> dict[str, Array]:
-            counts = {concept: np.zeros(size, int) for concept, size in sizes.items()}
-            for batch in self._batcher(data).in_order(self._batch_rows(), rows):
-                proportions = self._proportions(batch)
-                present = torch.stack(list(batch.observed.values())).any(0)
-                for concept, total in counts.items():
-                    np.add.at(total, proportions[concept].argmax(1)[present].cpu().numpy(), 1)
-            return counts
-
-        shares = processes.read_rows(len(data), count)
-        self.category_sizes_ = {c: np.sum([share[c] for share in shares], 0) for c in sizes}
-
-    def _check(self, X: Any) -> MultimodalData:
-        self._check_fitted()
-        data = self.schema_.check(X)
-        check_single_precision(data, self.schema_, training=False)
-        return data
-
-    def _level(self, concept: str | None) -> str | None:
-        """The key of `Proportions` that a user's `concept` argument means."""
-        if concept is not None:
-            check_name("concept", concept, self.structure_.members)
-            return concept
-        return None if self.structure_.n_topics else next(iter(self.structure_.members))
-
     def _level_of(self, width: int, modality: str) -> str | None:
         """The level that has this many proportions, of the topics and the modality's concepts."""
         sizes = self.structure_.n_categories
@@ -316,43 +215,6 @@ class TopicEstimator(Estimator):
                 stacklevel=3,
             )
         return None
-
-    def _batcher(self, data: MultimodalData) -> Batcher:
-        dtype = self.model_.origin.dtype if hasattr(self, "modules_") else torch.float32
-        return Batcher(data, self.schema_, self.weighting_, self.device_, dtype)
-
-    def _dense_width(self) -> int:
-        """How many numbers a row takes in the modalities that are not handled sparsely."""
-        return 0
-
-    def _batch_rows(self, n_outputs: int = 0) -> int:
-        return min(
-            _BATCH_ROWS, max(16, _DENSE_BATCH_ENTRIES // max(self._dense_width() + n_outputs, 1))
-        )
-
-    def _map(
-        self, data: MultimodalData, compute: Callable[[Batch], Tensor], max_rows: int | None = None
-    ) -> Array:
-        """Apply a function batch by batch, each time with the same noise."""
-
-        def isolated(batch: Batch) -> Tensor:
-            with self._isolated():
-                return compute(batch)
-
-        return self._join(data, isolated, max_rows)
-
-    def _join(
-        self, data: MultimodalData, compute: Callable[[Batch], Tensor], max_rows: int | None = None
-    ) -> Array:
-        """A function's results for all batches, in float64."""
-        batcher, results = self._batcher(data), None
-        for rows in even_slices(slice(0, len(data)), max_rows or self._batch_rows()):
-            found = compute(batcher.take(rows)).numpy(force=True)
-            if results is None:
-                results = np.empty((len(data), *found.shape[1:]))
-            results[rows] = found
-        assert results is not None
-        return results
 
     @torch.no_grad()
     def _expected(self, modality: str, draws: Proportions, concept: str | None) -> Tensor:
