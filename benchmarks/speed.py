@@ -57,9 +57,9 @@ def newsgroups_seeds(options):
 
 
 def other_corpora(options):
-    """the same with 100 topics, and on joined modalities with a quarter of the rows held out"""
+    """the same with more topics, and on joined modalities with a quarter of the rows held out"""
     train, test = (load("newsgroups20", options, split=s).X["words"] for s in ("train", "test"))
-    tables = {"newsgroups20, 100": _race(train, test, 100)}
+    tables = {f"newsgroups20, {size}": _race(train, test, size) for size in (50, 100)}
     for name, n_topics in ("three_sources", 6), ("cora", 7):
         counts = peers.joined(load(name, options).X)
         held_out = np.random.default_rng(0).random(counts.shape[0]) < 0.25
@@ -137,27 +137,46 @@ def compiled_step(options):
 
 
 def transform(options):
-    """the newsgroups20 test rows, and one of them"""
+    """the newsgroups20 test rows, against tomotopy's infer"""
     train, test = (load("newsgroups20", options, split=s).X["words"] for s in ("train", "test"))
     peer, _ = peers.tomotopy_lda(train, 20)
     documents = [peer.make_doc(words or ["0"]) for words in peers.documents(test)]
-    fit, row = DeepMMLDA(20, device="cpu", random_state=0).fit(train), test[[0]]
-    batch = fit._batcher(fit.schema_.check(row)).whole()
-    with torch.no_grad():
-        bare = median_seconds(lambda: fit.guide_.evidence(batch), 300)
-    table = pd.DataFrame(
-        {
-            "ours, ms": [
-                median_seconds(lambda: fit.transform(test)),
-                median_seconds(lambda: fit.transform(row), 300),
-            ],
-            "other, ms": [timed(peer.infer, documents, workers=2)[1], bare],
-        },
-        index=["all rows, against tomotopy's infer", "one row, against the bare encoder"],
+    fit = DeepMMLDA(20, device="cpu", random_state=0).fit(train)
+    ours = median_seconds(lambda: fit.transform(test))
+    theirs = timed(peer.infer, documents, workers=2)[1]
+    return pd.Series(
+        {"ours, ms": 1000 * ours, "tomotopy, ms": 1000 * theirs, "ratio": theirs / ours}
     )
-    return (1000 * table).assign(ratio=table["other, ms"] / table["ours, ms"])
+
+
+def one_row(options):
+    """microseconds of transform, and of the guide's networks alone on a ready batch"""
+    news, house = load("newsgroups20", options).X["words"], load("house9", options)
+    lda = DeepMMLDA(20, device="cpu", random_state=0).fit(news)
+    mmlda = DeepMMLDA(house.concepts, device="cpu", random_state=0).fit(house.X)
+    scene = {name: x[[0]].toarray() for name, x in house.X.items()}
+    found = {
+        "newsgroups20, sparse": _time_row(lda, news[[0]]),
+        "9 inputs, dense": _time_row(mmlda, scene),
+    }
+    table = pd.DataFrame(found).T
+    return table.assign(ratio=table["transform"] / table["encoder"])
+
+
+def _time_row(fit, row, repeats=2000):
+    # A batch keeps the square roots that the encoder takes, so each call needs a new one.
+    batches = [fit._batcher(fit.schema_.check(row)).whole() for _ in range(repeats + 1)]
+    used = batches[-1]
+    with torch.no_grad():
+        seconds = {
+            "encoder": median_seconds(lambda: fit.guide_.evidence(batches.pop()), repeats),
+            "encoder, roots kept": median_seconds(lambda: fit.guide_.evidence(used), repeats),
+        }
+    return 1e6 * pd.Series(
+        seconds | {"transform": median_seconds(lambda: fit.transform(row), repeats)}
+    )
 
 
 if __name__ == "__main__":
     warm_up()
-    run(newsgroups, newsgroups_seeds, other_corpora, smart_house, compiled_step, transform)
+    run(newsgroups, newsgroups_seeds, other_corpora, smart_house, compiled_step, transform, one_row)

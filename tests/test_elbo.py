@@ -10,13 +10,13 @@ from pyro.infer import SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO
 from pyro.infer.autoguide import AutoNormal
 from torch.distributions import Multinomial, Normal, kl_divergence
 
-from pyro_mmlda import Concept, DeepMMLDA, Priors, as_batch
+from pyro_mmlda import RSBMMLDA, Concept, DeepMMLDA, Priors, Training, as_batch
 from pyro_mmlda.data.batch import Batcher
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.datasets import make_planted
 from pyro_mmlda.inference.elbo import elbo_terms
 from pyro_mmlda.inference.isolation import seeded
-from pyro_mmlda.inference.posterior import SharedNoise
+from pyro_mmlda.inference.posterior import SharedNoise, proportions_from
 
 
 def batcher_of(fit, X):
@@ -167,3 +167,12 @@ def test_awkward_names_do_not_collide(X):
     data = dict(zip(["type", "arm.left", "a/b"], X.values(), strict=True))
     model, guide, batch = DeepMMLDA(concepts).build(data)
     assert np.isfinite(Trace_ELBO().loss(model, guide, batch))
+
+
+@pytest.mark.parametrize("estimator", [DeepMMLDA, RSBMMLDA])
+def test_the_guides_direct_means_are_those_of_the_traced_programs(estimator, planted, X):
+    fit = estimator(planted.concepts, training=Training(3, early_stopping=False)).fit(X)
+    X["m0"][:5] = np.nan
+    batch = fit._batcher(fit.schema_.check({"m0": X["m0"], "m1": X["m1"]})).whole()
+    traced = proportions_from(fit.model_, fit.guide_, batch)
+    torch.testing.assert_close(fit.guide_.proportions_at_means(batch), traced)

@@ -167,7 +167,7 @@ def _clear_missing(name: str, matrix: Matrix, mask: Any) -> tuple[Matrix, Array]
             f"observed[{name!r}] must be {n_rows} booleans, one per row, "
             f"not {observed.dtype} of shape {observed.shape}."
         )
-    finite = math.isfinite(sum(value_range(matrix)))
+    finite = matrix.dtype.kind != "f" or math.isfinite(sum(value_range(matrix)))
     if not finite:
         observed &= row_totals(matrix, np.isnan) < math.prod(matrix.shape[1:])
     if not observed.all():
