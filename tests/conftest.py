@@ -10,6 +10,9 @@ from pyro_mmlda.datasets import make_planted
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
+collect_ignore = ["pretend_device.py", "whole_fits_elsewhere.py"]
+"""They change PyTorch, so a test runs them in a process of their own."""
+
 BRIEF = Training(max_epochs=25, early_stopping=False, pretraining_steps=5)
 
 

@@ -1,8 +1,11 @@
 """What a GPU needs, checked without one; and, under `-m gpu`, with one."""
 
 import copy
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,6 +62,11 @@ def test_a_step_stays_on_its_device_and_reads_nothing_on_the_host(varied):
     with isolated(0, CPU):
         found = compute()
     assert all(tensor.is_meta for tensor in (found.terms, *found.of_parameters))
+
+
+def test_whole_fits_and_their_methods_work_on_another_device(tmp_path):
+    script = Path(__file__).with_name("whole_fits_elsewhere.py")
+    subprocess.run([sys.executable, script], cwd=tmp_path, check=True, timeout=200)
 
 
 def test_batches_that_do_not_fit_a_device_are_prefetched(varied):

@@ -11,6 +11,8 @@ from pyro_mmlda.inference.elbo import Program, elbo_terms
 
 EPOCHS_THAT_REPAY_CAPTURE = {"cuda": 500, "cpu": 20_000}
 """Tracing a batch costs about 200 steps, and compiling it for a CPU about 10,000."""
+MAX_CAPTURED_GRADIENTS = 50_000_000
+"""Parameters times batches. Each batch's CUDA graph keeps several tensors of their size."""
 
 
 class Gradients(NamedTuple):

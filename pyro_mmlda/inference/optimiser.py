@@ -46,6 +46,9 @@ class Optimiser:
         if not self.parameters:
             raise ValueError("Neither the model nor the guide has a parameter to train.")
 
+    def n_values(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters)
+
     def step(self, gradients: Sequence[Tensor | None], rate: float) -> None:
         """Move at a share of the full learning rate."""
         for group in self.adam.param_groups:

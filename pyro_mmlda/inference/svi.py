@@ -18,7 +18,13 @@ from pyro_mmlda.data import processes
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.inference.elbo import Program, elbo_terms
-from pyro_mmlda.inference.gradients import EPOCHS_THAT_REPAY_CAPTURE, Gradients, capture, gradients
+from pyro_mmlda.inference.gradients import (
+    EPOCHS_THAT_REPAY_CAPTURE,
+    MAX_CAPTURED_GRADIENTS,
+    Gradients,
+    capture,
+    gradients,
+)
 from pyro_mmlda.inference.isolation import one_thread, seeded
 from pyro_mmlda.inference.optimiser import Optimiser
 from pyro_mmlda.inference.progress import progress_bar
@@ -130,8 +136,7 @@ class SVILoop:
             raise ValueError("The processes differ in their data, options, seed or parameters.")
         if checkpoint and (saved := checkpoint.load(signature)):
             self._restore(stage, saved)
-        work = sum(p.numel() for p in self.optimiser.parameters)
-        work += epochs.batcher.n_entries() // len(epochs)
+        work = self.optimiser.n_values() + epochs.batcher.n_entries() // len(epochs)
         try:
             with (
                 one_thread() if work < _SMALL_STEP else nullcontext(),
@@ -208,7 +213,8 @@ class SVILoop:
             return self.training.capture
         n_steps = stage.steps if self.training.early_stopping else stage.schedule.last_step
         needed = EPOCHS_THAT_REPAY_CAPTURE.get(epochs.batcher.device.type, math.inf)
-        return self.traceable and n_steps / len(epochs) >= needed
+        fits = len(epochs) * self.optimiser.n_values() <= MAX_CAPTURED_GRADIENTS
+        return self.traceable and fits and n_steps / len(epochs) >= needed
 
     def _signature(self, epochs: Epochs, validation: Epochs | None) -> str:
         """The earlier stages follow from the data, options and seed, and so does where they end."""

@@ -1,0 +1,68 @@
+"""A script: every neural estimator gives the CPU's results on the pretend device."""
+
+import numpy as np
+import pytest
+import torch
+from pretend_device import DEVICE, Placing
+from scipy import sparse
+
+import pyro_mmlda as pm
+from pyro_mmlda.data import epochs
+from pyro_mmlda.datasets import make_planted
+from pyro_mmlda.estimators.aligned import AlignedMMLDA
+from pyro_mmlda.inference import guide_draws, importance
+
+planted = make_planted(60, 3, 3, n_features=120)
+X = {name: x.to_numpy(float, copy=True) for name, x in planted.X.items()}
+X["m0"], X["m1"], X["m2"][:9] = sparse.csr_array(X["m0"]), X["m1"][:, :40], np.nan
+data, concepts = pm.MultimodalData(X), planted.concepts
+few = data[7:11]
+training = pm.Training(2, batch_size=30, early_stopping=False, pretraining_steps=2)
+options = {"training": training, "random_state": 0}
+encoders = {"m1": torch.nn.Linear(40, 4)}
+likelihoods = {"m1": "product", "m2": "gaussian"}
+importance._REFINING_STEPS, guide_draws._PARETO_DRAWS = 2, 16
+epochs._MAX_KEPT_ENTRIES["pretend"] = epochs._MAX_KEPT_ENTRIES["cpu"]
+
+
+def of_topics(fit):
+    theta = fit.transform(data)
+    yield from (theta, fit.predict_modality(data, "m0"), fit.inverse_transform(theta, "m0", None))
+    yield from (fit.components_["m0"], *fit.links_.values(), fit.sample(3)["m0"])
+    yield fit.partial_fit(few).transform(data)
+
+
+def of_posteriors(fit):
+    yield from (fit.score(few), fit.perplexity(few), fit.pareto_k(few))
+    yield fit.to_arviz(few, n_draws=3).posterior["theta"]
+    yield fit.nuts(few[:1], pm.Sampling(chains=1, warmup=2, draws=2)).posterior["theta"].shape
+
+
+def of_views(fit):
+    yield from (fit.embed(data), fit.score(data), fit.index(data).search(few, 2).scores)
+
+
+assert torch.ones(2, device=DEVICE).device == DEVICE
+with pytest.raises(RuntimeError, match="two devices"):
+    torch.ones(2, device=DEVICE) + torch.ones(2)
+
+for number, (estimator, use) in enumerate(
+    [
+        (pm.DeepMMLDA(concepts, likelihoods=likelihoods, **options), of_topics),
+        (pm.DeepMMLDA(concepts, weights=pm.TokensPerRow({"m0": 9}), **options), of_posteriors),
+        (pm.RSBMMLDA(concepts, encoders=encoders, **options), of_topics),
+        (AlignedMMLDA(concepts, **options), of_topics),
+        (pm.DGCCA(2, encoders=encoders, **options), of_views),
+        (pm.DCCA(2, weights={"m1": 0}, **options), of_views),
+    ]
+):
+    estimator.set_params(device="cpu").fit(data, validation=data)
+    expected = list(use(estimator))
+    with Placing():
+        for _ in "fit", "resume":
+            estimator.set_params(device=DEVICE).fit(data, validation=data, checkpoint=f"{number}")
+        estimator.save("model")
+        *_, batch = pm.load("model", into=estimator).build(data)
+        assert batch.rows.device == DEVICE
+        for found, wanted in zip(use(estimator), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, rtol=0.01, atol=0.01, err_msg=repr(estimator))
