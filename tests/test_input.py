@@ -126,3 +126,10 @@ def test_a_modality_that_is_never_observed_is_refused(make, planted, X):
 def test_real_values_beyond_single_precision_are_refused(unit, offset, deep, X):
     with pytest.raises(ValueError, match=r"modality 'x' varies by|Scale the modality down"):
         deep(3, likelihoods="gaussian").fit(X["m0"] * unit + offset)
+
+
+def test_a_sparse_matrix_that_changes_between_calls_is_read_afresh():
+    counts = sparse.csr_array(np.ones((2, 4)))
+    MultimodalData(counts)
+    counts.indices //= 2
+    assert MultimodalData(counts).matrices["x"].data.tolist() == [2, 2, 2, 2]

@@ -164,8 +164,10 @@ def test_two_processes_agree_with_each_other_and_with_one(tmp_path, monkeypatch)
 SPOILING_SCRIPT = """
 import os
 import numpy as np
+import pytest
 from scipy import sparse
 from pyro_mmlda import DGCCA, DeepMMLDA, Training
+from pyro_mmlda.data import processes
 from pyro_mmlda.datasets import make_planted
 
 planted, rank = make_planted(300, 4, 4, 2), int(os.environ["RANK"])
@@ -174,11 +176,19 @@ for state in "clean", "spoilt":
     X = {"m0": sparse.csr_array(planted.X["m0"].to_numpy(float))}
     X["m1"] = planted.X["m1"].to_numpy(float, copy=True)
     if state == "spoilt":
-        first, last = (150, 300) if rank == 0 else (0, 150)
-        others = slice(*X["m0"].indptr[[first, last]])
-        X["m0"].data[others], X["m0"].indices[others], X["m1"][first:last] = -1, 10**6, np.inf
+        # Every 30th row is compared across the processes.
+        others = ~processes.own_rows(300) & (np.arange(300) % 30 > 0)
+        entries = np.repeat(others, np.diff(X["m0"].indptr))
+        X["m0"].data[entries], X["m0"].indices[entries], X["m1"][others] = -1, 10**6, np.inf
     DeepMMLDA(planted.concepts, **brief).fit(X).save(f"deep-{state}-{rank}")
     DGCCA(2, **brief).fit(X).save(f"dgcca-{state}-{rank}")
+
+assert 24 <= processes.own_rows(300)[:50].sum() <= 27, "Sorted rows are shared unfairly."
+damaged = sparse.csr_array(np.eye(300))
+damaged.indices[-1] = 300
+for counts, complaint in (damaged, "damaged"), (np.roll(np.eye(300), rank), "different data"):
+    with pytest.raises(ValueError, match=complaint):
+        DeepMMLDA(2, **brief).fit(counts)
 """
 
 
@@ -194,7 +204,7 @@ def test_each_process_reads_only_its_own_rows(tmp_path, monkeypatch):
 
 
 def test_a_damaged_mapped_file_is_refused(deep, tmp_path):
-    for array, value, complaint in ("indices", 9, "outside its 4"), ("indptr", 4, "offsets fall"):
+    for array, value, complaint in ("indices", 9, "must be < 4"), ("indptr", 4, "offsets fall"):
         save_mapped(tmp_path / array, np.eye(4))
         np.load(tmp_path / array / f"{array}.npy", mmap_mode="r+")[1] = value
         with pytest.raises(ValueError, match=complaint):

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyro_mmlda.data.batch import Values, even_slices
+from pyro_mmlda.data.batch import Values
 from pyro_mmlda.data.matrices import Array, Matrix, as_tensor
 from pyro_mmlda.data.multimodal import MultimodalData
+from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.kernels.sparse import matmul, transposed_matmul
 

@@ -1,6 +1,5 @@
 """Rows as tensors: what a model and a guide are called with."""
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from torch.utils import _pytree as pytree
 from pyro_mmlda.data.matrices import Array, as_tensor, dense, sum_rows, take_rows
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.schema import Schema
+from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.data.sparse_rows import NARROW, SparseRows
 from pyro_mmlda.data.weights import Weights
 
@@ -140,11 +140,3 @@ class Batcher:
 
 def as_scipy(x: Values) -> sparse.csr_array:
     return sparse.csr_array(x.numpy()) if isinstance(x, Tensor) else x.to_scipy()
-
-
-def even_slices(rows: slice, size: int) -> list[slice]:
-    """Split into parts of at most `size` that differ by at most one, so that none is short."""
-    n_parts = max(1, math.ceil((rows.stop - rows.start) / size))
-    least, n_longer = divmod(rows.stop - rows.start, n_parts)
-    edges = [rows.start + part * least + min(part, n_longer) for part in range(n_parts + 1)]
-    return [slice(*pair) for pair in itertools.pairwise(edges)]

@@ -60,5 +60,5 @@ class Epochs:
     def _deal(self) -> list[Array]:
         # All rows are shuffled, so that every process's generator stays in the same state.
         order = torch.randperm(len(self.batcher)).numpy()
-        own = processes.within(processes.own_rows(len(order)), order)
+        own = order[processes.own_rows(len(order))[order]]
         return [np.sort(rows) for rows in np.array_split(own, len(self))]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from pyro_mmlda.data import processes
 from pyro_mmlda.data.matrices import as_matrix
 
 _ARRAYS = "data", "indices", "indptr"
@@ -26,4 +27,6 @@ def open_mapped(folder: str | os.PathLike[str]) -> sparse.csr_array:
     rows = sparse.csr_array(arrays, tuple(np.load(Path(folder, "shape.npy"))))
     if (rows.indptr[1:] < rows.indptr[:-1]).any():
         raise ValueError(f"{folder} is damaged: its row offsets fall. Write it again.")
+    # Of several processes, each checks its own rows' columns when it fits.
+    rows.check_format(full_check=not processes.were_launched())
     return rows

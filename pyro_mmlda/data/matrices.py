@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from pyro_mmlda.data import processes
+from pyro_mmlda.data.slices import even_slices
 
 T = TypeVar("T")
 Array: TypeAlias = NDArray[Any]
@@ -44,8 +45,8 @@ def as_matrix(name: str, source: Any) -> Matrix:
     if matrix.ndim > 2:
         raise ValueError(f"Sparse modality {name!r} must be (rows, features). Reshape it.")
     if matrix.format == "csr":
-        shared = matrix if isinstance(matrix, sparse.csr_array) else sparse.csr_array(matrix)
-        if all(_by_block(shared, partial(_is_canonical, name, shared))):
+        shared = sparse.csr_array(matrix)  # The same arrays, without the flags that SciPy caches.
+        if all(_by_block(shared, partial(_check_columns, name, shared))):
             return shared
     # Widen first, since repeated entries are summed and a narrow integer would overflow.
     entries = matrix.tocoo()
@@ -89,8 +90,15 @@ def value_range(matrix: Matrix) -> tuple[float, float]:
         values = _values(matrix, rows)
         return float(values.min(initial=0)), float(values.max(initial=0))
 
-    first, *others = found = _by_block(matrix, bounds)
-    return (float(np.min(found)), float(np.max(found))) if others else first
+    found = _by_block(matrix, bounds)
+    return found[0] if len(found) == 1 else (float(np.min(found)), float(np.max(found)))
+
+
+def is_finite(matrix: Matrix) -> bool:
+    is_integer = matrix.dtype.kind != "f"
+    return all(
+        _by_block(matrix, lambda rows: is_integer or np.isfinite(_values(matrix, rows)).all())
+    )
 
 
 def refuse_values(name: str, matrix: Matrix, is_bad: Callable[[Array], Array], cure: str) -> None:
@@ -123,13 +131,9 @@ def _by_block(matrix: Matrix, read: Callable[[slice], T]) -> list[T]:
     n_rows, size = matrix.shape[0], matrix.size
     if size <= _BLOCK_ENTRIES and not processes.are_together():
         return [read(slice(0, n_rows))]
-
-    def read_share(share: slice) -> list[T]:
-        step = max(1, _BLOCK_ENTRIES * n_rows // max(size, 1))
-        firsts = range(share.start, share.stop, step) or [share.start]
-        return [read(slice(first, min(first + step, share.stop))) for first in firsts]
-
-    return [result for share in processes.read_rows(n_rows, read_share) for result in share]
+    step = max(1, _BLOCK_ENTRIES * n_rows // max(size, 1))
+    runs = processes.read_rows(n_rows, lambda run: [read(rows) for rows in even_slices(run, step)])
+    return [result for run in runs for result in run]
 
 
 def _values(matrix: Matrix, rows: slice) -> Array:
@@ -140,8 +144,8 @@ def _entries(matrix: sparse.csr_array, rows: slice) -> slice:
     return slice(matrix.indptr[rows.start], matrix.indptr[rows.stop])
 
 
-def _is_canonical(name: str, matrix: sparse.csr_array, rows: slice) -> bool:
-    """Whether each row's columns are sorted and distinct. Any outside the matrix are refused."""
+def _check_columns(name: str, matrix: sparse.csr_array, rows: slice) -> bool:
+    """Refuse any outside the matrix, and tell whether each row's are sorted and distinct."""
     columns = matrix.indices[_entries(matrix, rows)]
     # As unsigned numbers, negative ones are too large as well.
     if columns.view(f"u{columns.itemsize}").max(initial=0) >= matrix.shape[1]:

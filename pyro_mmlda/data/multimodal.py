@@ -14,9 +14,9 @@ from pyro_mmlda.data.matrices import (
     Array,
     Matrix,
     as_matrix,
+    is_finite,
     refuse_values,
     row_totals,
-    value_range,
     zero_rows,
 )
 from pyro_mmlda.data.structure import check_name
@@ -89,8 +89,7 @@ class MultimodalData:
         names = list(modalities)
         for name in names:
             check_name("modality", name, self.matrices)
-        part = object.__new__(MultimodalData)
-        part.index = self.index
+        part = copy.copy(self)
         part.matrices = {name: self.matrices[name] for name in names}
         part.observed = {name: self.observed[name] for name in names}
         part.columns = {name: self.columns[name] for name in names if name in self.columns}
@@ -167,7 +166,7 @@ def _clear_missing(name: str, matrix: Matrix, mask: Any) -> tuple[Matrix, Array]
             f"observed[{name!r}] must be {n_rows} booleans, one per row, "
             f"not {observed.dtype} of shape {observed.shape}."
         )
-    finite = matrix.dtype.kind != "f" or math.isfinite(sum(value_range(matrix)))
+    finite = is_finite(matrix)
     if not finite:
         observed &= row_totals(matrix, np.isnan) < math.prod(matrix.shape[1:])
     if not observed.all():

@@ -7,19 +7,27 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pyro_mmlda.data.slices import split_evenly
+
 T = TypeVar("T")
 
+_RUNS_EACH = 64
 _together = ContextVar("together", default=False)
+
+
+def were_launched() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 def join(device: torch.device) -> None:
     """Connect to the other processes, unless the user's script already has."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+    if were_launched() and not dist.is_initialized():
         if device.type == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
@@ -42,14 +50,21 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
-def own_rows(n_rows: int) -> slice:
-    """This process's share. Consecutive rows let it leave the rest of a mapped file unread."""
-    return slice(n_rows * rank() // count(), n_rows * (rank() + 1) // count())
+def own_rows(n_rows: int) -> NDArray[np.bool_]:
+    """A mask of this process's share."""
+    mask = np.zeros(n_rows, bool)
+    for run in _runs(n_rows)[rank() :: count()]:
+        mask[run] = True
+    return mask
 
 
-def within(share: slice, rows: NDArray[Any]) -> NDArray[Any]:
-    """The positions that lie in a share."""
-    return rows[(share.start <= rows) & (rows < share.stop)]
+def _runs(n_rows: int) -> list[slice]:
+    """The processes own these in turn.
+
+    Consecutive rows let each leave most of a mapped file unread, and many runs give it a fair
+    part of every class, even if the rows are sorted.
+    """
+    return split_evenly(slice(0, n_rows), max(1, min(n_rows, _RUNS_EACH * count())))
 
 
 @contextmanager
@@ -67,16 +82,30 @@ def are_together() -> bool:
 
 
 def read_rows(n_rows: int, read: Callable[[slice], T]) -> list[T]:
-    """The results of `read` on consecutive shares of the rows: one, or one from each process."""
+    """The results of `read` on runs of rows that cover all of them, in order."""
     if not are_together():
         return [read(slice(0, n_rows))]
-    sizes, results = zip(*gather((n_rows, read(own_rows(n_rows)))), strict=True)
-    if len(set(sizes)) > 1:
+    runs = _runs(n_rows)
+    own: list[T] | Exception
+    try:
+        with together(False):
+            own = [read(run) for run in runs[rank() :: count()]]
+    except Exception as error:
+        own = error  # Raised below by all, so that none is left waiting.
+    require_same(n_rows)
+    shares = gather(own)
+    for share in shares:
+        if isinstance(share, Exception):
+            raise share
+    return [shares[number % count()][number // count()] for number in range(len(runs))]
+
+
+def require_same(fact_of_data: Any) -> None:
+    if len(set(gather(fact_of_data))) > 1:
         raise ValueError(
-            f"The processes were given {sizes} rows. Give each the whole of X, "
-            "of which it then reads its own share."
+            "The processes were given different data. Give each the whole of X, in the same "
+            "order. It then reads its own share."
         )
-    return list(results)
 
 
 def add_up(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

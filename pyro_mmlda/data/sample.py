@@ -11,6 +11,8 @@ from pyro_mmlda.data import processes
 from pyro_mmlda.data.matrices import Array, Matrix
 from pyro_mmlda.data.multimodal import MultimodalData
 
+_COMPARED_ROWS = 10
+
 
 @dataclass(frozen=True)
 class SampleSize:
@@ -36,12 +38,21 @@ def collect(data: MultimodalData, rows: Array) -> MultimodalData:
     """The rows at sorted, distinct positions. Each process reads those that are its own."""
     if len(rows) == len(data) and not processes.are_together():
         return data
-    parts = processes.read_rows(len(data), lambda own: data[processes.within(own, rows)].matrices)
+    parts = processes.read_rows(
+        len(data), lambda run: data[rows[(run.start <= rows) & (rows < run.stop)]].matrices
+    )
     sample = data.select(data.matrices)
     sample.matrices = {name: _stack([part[name] for part in parts]) for name in data.matrices}
     sample.observed = {name: mask[rows] for name, mask in data.observed.items()}
     sample.index = None
     return sample
+
+
+def check_same_everywhere(data: MultimodalData) -> None:
+    """Compare a few rows across processes. Given a part each, they would drop most of the data."""
+    if processes.are_together():
+        rows = np.arange(0, len(data), max(1, len(data) // _COMPARED_ROWS))
+        processes.require_same((len(data), len(data) and data[rows].digest()))
 
 
 def _stack(parts: list[Matrix]) -> Matrix:

@@ -17,6 +17,7 @@ from torch import nn
 
 from pyro_mmlda.data import processes
 from pyro_mmlda.data.multimodal import as_multimodal
+from pyro_mmlda.data.sample import check_same_everywhere
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import check_name
 from pyro_mmlda.estimators import storage
@@ -59,7 +60,8 @@ class Estimator(BaseEstimator):
             fitted._join_processes(has_seed)
         fitted.checkpoint_ = None if checkpoint is None else CheckpointFile(checkpoint)
         with fitted._isolated(), processes.together(by_svi):
-            fitted._fit(as_multimodal(X), validation)
+            check_same_everywhere(data := as_multimodal(X))
+            fitted._fit(data, validation)
         del fitted.checkpoint_
         self.__dict__ = fitted.__dict__
         return self

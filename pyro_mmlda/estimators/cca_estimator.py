@@ -18,11 +18,12 @@ from pyro_mmlda.cca.projection import Moments, Projection
 from pyro_mmlda.cca.reduction import Reduction, reduce_views, reduced_width
 from pyro_mmlda.cca.rows import check_validation, hold_out, observed_mask, paired_rows
 from pyro_mmlda.cca.streaming import StreamedViews
-from pyro_mmlda.data.batch import Batch, Batcher, even_slices
+from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.sample import collect
 from pyro_mmlda.data.schema import Schema
+from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.data.structure import check_name, positive_integer
 from pyro_mmlda.estimators.base import Estimator
 from pyro_mmlda.models.named import Named
@@ -105,11 +106,12 @@ class CCAEstimator(Estimator):
         data = self._prepare(X)
         paired = paired_rows(data.observed, self.n_components)
         sampled = self._sampled_rows(data, paired)
-        rows = self._start(collect(data, sampled))
+        rows, positions = self._start(collect(data, sampled)), sampled[paired[sampled]]
+        trainable = paired.copy()
         if validation is None:
             held = hold_out(rows, self._held_out_share, self.n_components)
             training, held_out = rows[~held], rows[held]
-            paired[sampled[paired[sampled]][held]] = False
+            trainable[positions[held]] = False
         else:
             given = self._reduce(self._check(validation))
             training, held_out = (
@@ -117,7 +119,9 @@ class CCAEstimator(Estimator):
                 check_validation(given, list(self.weights_), self.n_components),
             )
         whole = len(sampled) == len(data)
-        batcher = self._batcher(training) if whole else self._streamed(data, np.flatnonzero(paired))
+        batcher = (
+            self._batcher(training) if whole else self._streamed(data, np.flatnonzero(trainable))
+        )
         self._learn(training, held_out, batcher)
         self._project(self._moments(training), self.ridge_)
         self.correlations_ = self._correlations(held_out)

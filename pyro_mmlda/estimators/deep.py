@@ -11,10 +11,12 @@ import torch
 from pyro import poutine
 from torch import Tensor, nn
 
+from pyro_mmlda.data import processes
 from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
+from pyro_mmlda.data.sample import check_same_everywhere
 from pyro_mmlda.data.structure import Concept
 from pyro_mmlda.data.weights import WeightsOption
 from pyro_mmlda.estimators.base import check_encoders
@@ -93,6 +95,7 @@ class DeepMMLDA(BayesianEstimator):
     def guide_(self) -> Any:
         return self.modules_["guide"]
 
+    @processes.together()
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Learn from more rows, without the earlier ones. The first call is `fit`.
 
@@ -102,6 +105,7 @@ class DeepMMLDA(BayesianEstimator):
         if not hasattr(self, "modules_"):
             return self.fit(X)
         data, updated = self._check(X), copy.copy(self)
+        check_same_everywhere(data)
         updated.modules_ = copy.deepcopy(self.modules_)
         updated.n_rows_ = n_rows = self.n_rows_ + len(data)
         for name, likelihood in updated.model_.likelihoods.items():

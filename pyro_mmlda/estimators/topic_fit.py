@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from pyro_mmlda.data import processes
-from pyro_mmlda.data.batch import Batch, Batcher, even_slices
+from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.matrices import Array, row_totals
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.schema import Kind, Schema, check_single_precision
+from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.data.structure import Structure, check_name
 from pyro_mmlda.data.weights import Weights, WeightsOption
 from pyro_mmlda.estimators.base import Estimator

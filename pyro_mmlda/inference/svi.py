@@ -106,6 +106,7 @@ class SVILoop:
             )
 
     @torch.no_grad()
+    @processes.together(False)
     def evaluate(self, epochs: Epochs) -> float:
         """The loss without the parameters' prior, and with the same noise every time."""
         self._set_training_mode(False)
@@ -118,6 +119,7 @@ class SVILoop:
             means, _ = _means(map(read, epochs))
         return means["loss"] + means.get(f"factor/{PARAMETER_PRIOR}", 0.0)
 
+    @processes.together(False)
     def _run(
         self,
         stage: _Stage,
@@ -150,8 +152,7 @@ class SVILoop:
                         last = stage.steps >= stage.schedule.last_step
                         checkpoint.offer(signature, partial(self._state, stage), last)
                     if self.training.callbacks:
-                        with processes.together(False):
-                            stops = [bool(call(dict(record))) for call in self.training.callbacks]
+                        stops = [bool(call(dict(record))) for call in self.training.callbacks]
                         self.stopped = any(processes.gather(any(stops)))
         except KeyboardInterrupt:
             self.stopped = True

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from pyro_mmlda.data.batch import Batch, as_scipy, even_slices
+from pyro_mmlda.data.batch import Batch, as_scipy
 from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.kernels.assignments import assign
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.dirichlet import DirichletModel

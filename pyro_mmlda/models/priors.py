@@ -18,8 +18,8 @@ class Priors:
     a dict by modality. Whatever is None or left out takes the model's default.
 
     Under SVI, `anchor` adds that share of the start's clusters to the prior of each category's
-    features, which keeps a category a class of rows and not a part of many. By default it
-    applies only where the rows are not exact mixtures of the categories.
+    features, which keeps a category a class of rows and not a part of many. By default the
+    data decides which they are; stating it always gives classes.
     """
 
     alpha: float | None = None
