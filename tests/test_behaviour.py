@@ -263,13 +263,24 @@ def test_the_topics_of_few_short_rows_are_recovered():
     assert error(Priors()) < 0.2 < 0.3 < error(Priors(anchor=0.2))
 
 
+def test_bursts_in_the_rows_of_true_classes_are_not_taken_for_parts():
+    rng = np.random.default_rng(0)
+    classes = 0.35 * rng.dirichlet(np.full(100, 0.1), 20) + 0.65 * rng.dirichlet(np.ones(100))
+    bursty = rng.gamma(15 * np.repeat(classes, 60, 0))
+    counts = rng.multinomial(200, bursty / bursty.sum(1, keepdims=True))
+    assert not start_of(DeepMMLDA(20, random_state=0), counts).parts
+
+
+def start_of(estimator, X):
+    blank = estimator._blank()
+    with blank._isolated():
+        return blank._start_concepts(blank._prepare_options(X))
+
+
 @pytest.mark.parametrize(("n_classes", "are_parts"), [(8, True), (32, False)])
 def test_categories_are_parts_only_if_they_outnumber_the_classes(n_classes, are_parts):
     counts = make_planted(640, n_classes, n_classes, 1, n_features=300).X["m0"]
-    estimator = DeepMMLDA(32, random_state=0)._blank()
-    with estimator._isolated():
-        start = estimator._start_concepts(estimator._prepare_options(counts))
-    assert bool(start.parts) == are_parts
+    assert bool(start_of(DeepMMLDA(32, random_state=0), counts).parts) == are_parts
 
 
 def test_rounded_proportions_are_still_proportions(make):

@@ -53,7 +53,7 @@ _RECIPES = {
     "partner": _Recipe(wide_network, ridge=0.1, noise=0.15, weight_decay=1.0),
 }
 _TRAINING = {"max_epochs": 500, "learning_rate": 0.01, "patience": 24, "tolerance": 1e-4}
-SAMPLE_SIZE = SampleSize(least=5000, most=40_000, entries=64_000_000)
+SAMPLE_SIZE = SampleSize(least=5000, most=500_000, entries=48_000_000)
 _BATCH_ROWS = 200
 _STEPS_PER_EPOCH = 25
 """Where there would be more, batches grow, since a step costs far more than a row."""
@@ -157,7 +157,10 @@ class DGCCA(CCAEstimator):
         return ViewEncoder(standardiser, UsersNetwork(module.cpu()), shape, noise)
 
     def _sampled_rows(self, data: MultimodalData, paired: Array) -> Array:
-        size = SAMPLE_SIZE.for_data(len(data), sum(x.size for x in data.matrices.values()))
+        stored = sum(x.size for x in data.matrices.values())
+        size = SAMPLE_SIZE.for_data(
+            len(data), stored + len(data) * sum(self.reduced_widths_.values())
+        )
         if size >= len(data):
             return super()._sampled_rows(data, paired)
         masks = [mask for seen in data.observed.values() for mask in (seen, seen & paired)]

@@ -13,7 +13,7 @@ from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.inference.clustering import cluster
 from pyro_mmlda.inference.parts import Parts, find_parts
-from pyro_mmlda.inference.views import Counts, View, spans_rows, view_of
+from pyro_mmlda.inference.views import Counts, View, are_exact_mixtures, view_of
 from pyro_mmlda.kernels.sparse import transposed_matmul
 from pyro_mmlda.models.categories import SMOOTHING, Categories
 from pyro_mmlda.models.priors import Concentrations
@@ -73,12 +73,12 @@ class Start:
         for concept, names in self.structure.members.items():
             views = [view_of(name, self.batch, self.sample.schema) for name in names]
             counted = {n: v for n, v in zip(names, views, strict=True) if isinstance(v, Counts)}
-            spanned = spans_rows(views, self.structure.n_categories[concept])
+            is_exact = are_exact_mixtures(views, self.structure.n_categories[concept])
             if len(counted) == len(views) and (
-                found := find_parts(counted, self.members[concept], spanned)
+                found := find_parts(counted, self.members[concept], is_exact)
             ):
                 parts[concept] = found
-            elif spanned:
+            elif is_exact:
                 exact.add(concept)
         return replace(self, parts=parts, exact=frozenset(exact))
 
@@ -125,7 +125,9 @@ class Start:
 
 def cluster_topics(members: Mapping[str, Tensor], n_topics: int) -> Tensor:
     """One-hot (rows, topics): clusters of the rows by their categories."""
-    views: list[View] = [Counts(SparseRows.of(m.numpy()), m.sum(1) > 0) for m in members.values()]
+    views: list[View] = [
+        Counts(SparseRows.of(m.numpy()), m.sum(1) > 0, m.sum(1)) for m in members.values()
+    ]
     return cluster(views, n_topics)
 
 

@@ -21,6 +21,7 @@ class Counts:
 
     x: SparseRows
     observed: Tensor
+    weights: Tensor
 
     def features(self, stress_rare: bool) -> Values:
         """Square roots, times inverse document frequencies if asked, in rows of unit length."""
@@ -77,9 +78,9 @@ def view_of(modality: str, batch: Batch, schema: Schema) -> View:
         batch.row_weights(modality),
     )
     if isinstance(x, SparseRows):
-        return Counts(x.with_values(x.values * weights[x.entry_rows()]), observed)
+        return Counts(x.with_values(x.values * weights[x.entry_rows()]), observed, weights)
     if schema.kinds[modality] == "counts":
-        return Counts(SparseRows.of((x * weights[:, None]).numpy()), observed)
+        return Counts(SparseRows.of((x * weights[:, None]).numpy()), observed, weights)
     scale, centre = torch.std_mean(x[observed], dim=0, correction=0)
     standard = (x - centre) / torch.where(scale > 1e-6 * centre.abs(), scale, torch.inf)
     return Reals(standard * observed[:, None], observed, weights)
@@ -97,7 +98,7 @@ def embed(views: list[View], rank: int) -> Tensor:
     return normalize(components * variances**0.75, dim=1)
 
 
-def spans_rows(views: list[View], n_categories: int) -> bool:
+def are_exact_mixtures(views: list[View], n_categories: int) -> bool:
     """Whether mixtures of this many categories account for all that is not noise.
 
     They fill one dimension fewer than their number, so the spectrum then drops sharply there.
