@@ -163,8 +163,10 @@ def test_two_processes_agree_with_each_other_and_with_one(tmp_path, monkeypatch)
 
 SPOILING_SCRIPT = """
 import os
+import weakref
 import numpy as np
 import pytest
+import torch
 from scipy import sparse
 from pyro_mmlda import DGCCA, DeepMMLDA, Training
 from pyro_mmlda.data import processes
@@ -189,6 +191,10 @@ damaged.indices[-1] = 300
 for counts, complaint in (damaged, "damaged"), (np.roll(np.eye(300), rank), "different data"):
     with pytest.raises(ValueError, match=complaint):
         DeepMMLDA(2, **brief).fit(counts)
+
+group = weakref.ref(torch.distributed.group.WORLD)
+torch.distributed.destroy_process_group()
+assert group() is None, "The group's threads would outlive Python."
 """
 
 

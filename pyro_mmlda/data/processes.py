@@ -1,6 +1,7 @@
 """The other processes of a run that `torchrun` started. With one process, nothing here acts."""
 
 import atexit
+import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,6 +31,9 @@ def join(device: torch.device) -> None:
     if were_launched() and not dist.is_initialized():
         if device.type == "cuda":
             torch.cuda.set_device(device)
+        # Imported later, as the compiler would, it keeps the group alive in default arguments.
+        # The group's threads then outlive Python, which now and then aborts the exit.
+        importlib.import_module("torch.distributed.nn")
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
