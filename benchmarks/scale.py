@@ -86,9 +86,9 @@ def rows(options):
 
 
 def processes(options):
-    """300,000 such rows, in single-threaded processes"""
+    """600,000 such rows, so that both stream them, in single-threaded processes"""
     with tempfile.TemporaryDirectory() as scratch:
-        write_corpus(folder := Path(scratch, "corpus"), 300_000)
+        write_corpus(folder := Path(scratch, "corpus"), 600_000)
         torchrun = "-m", "torch.distributed.run", "--master-addr=127.0.0.1"
         found = {
             n: _in_new_process(

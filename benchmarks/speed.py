@@ -122,13 +122,18 @@ def compiled_step(options):
     data = load("house9", options)
     (step, fit), seconds = timed(step_seconds, data, 500, capture=True)
     svi, batch = peers.plain_svi(data)
-    plain = median_seconds(lambda: svi.step(batch), 200)
+    # In turns, as above. Later compilations come from PyTorch's cache.
+    turns = [
+        (median_seconds(lambda: svi.step(batch), 300), step_seconds(data, 500, capture=True)[0])
+        for _ in range(5)
+    ]
+    plain, compiled = np.median(turns, axis=0)
     eager = step_seconds(data, 500)[1]
     return pd.Series(
         {
             "plain SVI, ms": 1000 * plain,
-            "compiled, ms": 1000 * step,
-            "ratio": plain / step,
+            "compiled, ms": 1000 * compiled,
+            "ratio": plain / compiled,
             "seconds to compile": seconds - 500 * step,
             "last loss, compiled": fit.history_["loss"].iloc[-20:].mean(),
             "last loss, eager": eager.history_["loss"].iloc[-20:].mean(),

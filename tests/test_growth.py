@@ -111,7 +111,8 @@ def test_a_topic_keeps_its_slot_and_the_optimiser_its_state(planted, tmp_path):
     topics.use_slots([0, 2, 3])
     torch.testing.assert_close(topics.link_logits()[0][:2], links[[0, 2]])
     loop.run_steps(epochs, 2, "after")
-    assert [loop.optimiser.adam.state[p]["step"] for p in topics.links.offsets] == [5, 3, 5, 2]
+    state = dict(zip(loop.optimiser.parameters, loop.optimiser.state, strict=True))
+    assert [state[p][2] for p in topics.links.offsets] == [5, 3, 5, 2]
     fit._note_slots()
     fit.save(tmp_path / "model")
     np.testing.assert_array_equal(

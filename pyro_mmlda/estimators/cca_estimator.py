@@ -106,22 +106,18 @@ class CCAEstimator(Estimator):
         data = self._prepare(X)
         paired = paired_rows(data.observed, self.n_components)
         sampled = self._sampled_rows(data, paired)
-        rows, positions = self._start(collect(data, sampled)), sampled[paired[sampled]]
+        training = rows = self._start(collect(data, sampled))
         trainable = paired.copy()
         if validation is None:
             held = hold_out(rows, self._held_out_share, self.n_components)
             training, held_out = rows[~held], rows[held]
+            positions = sampled[paired[sampled]]
             trainable[positions[held]] = False
         else:
             given = self._reduce(self._check(validation))
-            training, held_out = (
-                rows,
-                check_validation(given, list(self.weights_), self.n_components),
-            )
-        whole = len(sampled) == len(data)
-        batcher = (
-            self._batcher(training) if whole else self._streamed(data, np.flatnonzero(trainable))
-        )
+            held_out = check_validation(given, list(self.weights_), self.n_components)
+        is_whole = len(sampled) == len(data)
+        batcher = self._batcher(training) if is_whole else self._streamed(data, trainable)
         self._learn(training, held_out, batcher)
         self._project(self._moments(training), self.ridge_)
         self.correlations_ = self._correlations(held_out)
@@ -246,9 +242,10 @@ class CCAEstimator(Estimator):
     def _reduce(self, data: MultimodalData) -> MultimodalData:
         return reduce_views(data, dict(self._parts("reductions").items()))
 
-    def _streamed(self, data: MultimodalData, positions: Array) -> Batcher:
+    def _streamed(self, data: MultimodalData, mask: Array) -> Batcher:
+        source = data, self.schema_, None, self.device_, torch.float64
         rough = {name: r.in_single_precision() for name, r in self._parts("reductions").items()}
-        return StreamedViews(**vars(self._batcher(data)), positions=positions, reductions=rough)
+        return StreamedViews(*source, positions=np.flatnonzero(mask), reductions=rough)
 
     def _batcher(self, rows: MultimodalData) -> Batcher:
         return Batcher(rows, self.schema_, device=self.device_, dtype=torch.float64)

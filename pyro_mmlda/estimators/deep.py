@@ -46,6 +46,7 @@ from pyro_mmlda.models.priors import Priors
 from pyro_mmlda.models.registered import Registered
 from pyro_mmlda.models.topics import SoftmaxTopics
 
+_MAX_TRAINING_ROWS, _MAX_TRAINING_ENTRIES = 16_384, 2_000_000
 _N_DRAWS = 32
 _PARTIAL_STEPS = 30
 _N_EXPORTED_DRAWS = 200
@@ -121,7 +122,6 @@ class DeepMMLDA(BayesianEstimator):
             epochs = self._epochs(self._batcher(data))
             loop.run_steps(epochs, max(_PARTIAL_STEPS, 2 * len(epochs)), "partial")
         updated.history_ = pd.concat([self.history_, pd.DataFrame(loop.history)], ignore_index=True)
-        updated.modules_.zero_grad()
         updated._count_categories(data)
         for concept, earlier in self.category_sizes_.items():
             updated.category_sizes_[concept] += earlier
@@ -145,7 +145,6 @@ class DeepMMLDA(BayesianEstimator):
         epochs = self._epochs(batcher)
         self._train(loop, start, epochs, None if held_out is None else self._epochs(held_out))
         self.history_ = pd.DataFrame(loop.history)
-        self.modules_.zero_grad()
         self._count_categories(batcher.data)
 
     def _train(
@@ -216,7 +215,9 @@ class DeepMMLDA(BayesianEstimator):
 
     def _epochs(self, batcher: Batcher) -> Epochs:
         # Each step also updates every parameter, which larger batches repay on large data.
-        automatic = min(max(512, len(batcher) // 24), self._batch_rows())
+        wanted = min(max(512, len(batcher) // 24), _MAX_TRAINING_ROWS)
+        row_entries = 1 + batcher.n_entries() // len(batcher) + self._dense_width()
+        automatic = min(wanted, max(_MAX_TRAINING_ENTRIES // row_entries, self._batch_rows()))
         return Epochs(batcher, self.training.batch_size or automatic)
 
     def _is_variant(self) -> bool:

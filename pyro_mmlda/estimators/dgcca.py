@@ -180,7 +180,6 @@ class DGCCA(CCAEstimator):
         epochs = Epochs(batcher, size, redeal=True)
         loop.converge(epochs, Epochs(self._batcher(held_out), max(size, self._batch_rows())))
         self.history_ = pd.DataFrame(loop.history)
-        self.modules_.zero_grad()
 
     def _batch_size(self, n_rows: int) -> int:
         widest = max(encoder.count_outputs() for _, encoder in self.model_.encoders.items())

@@ -44,7 +44,7 @@ def capture(compute: Callable[[], Gradients], compiled: bool = True) -> Callable
     if first.terms.is_cuda:
         run = _cuda_graph(graph)
     elif compiled:
-        run = torch.compile(graph, options={"fallback_random": True})
+        run = torch.compile(graph, options={"fallback_random": True, "cpp_wrapper": True})
         # Where there is no C++ compiler, this leaves the plain trace.
         with torch.no_grad(), torch._dynamo.config.patch(suppress_errors=True):
             run()

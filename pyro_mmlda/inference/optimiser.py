@@ -1,29 +1,33 @@
 """Adam over whatever parameters a model and a guide turn out to have."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from pyro import poutine
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.inference.elbo import Program, trace_sites
+
+_SETTINGS: Any = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
 class Optimiser:
     """It finds parameters in `nn.Module`s and at `pyro.param` sites.
 
-    A module's `step_scale` attribute multiplies the learning rate of everything inside it.
+    A module's `step_scale` attribute multiplies the learning rate of everything inside it. The
+    update is PyTorch's function, since its class takes a second to import the compiler.
     """
 
     def __init__(self, learning_rate: float, weight_decay: float) -> None:
-        self.learning_rate = learning_rate
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
         self.parameters: list[Tensor] = []
-        # PyTorch wants a first group, which may be empty.
-        groups = [{"params": [], "scale": 1.0}]
-        self.adam = torch.optim.AdamW(
-            groups, betas=(0.9, 0.99), weight_decay=weight_decay, fused=True
-        )
+        self.state: list[tuple[Tensor, Tensor, Tensor]] = []
+        """Each parameter's mean gradient, mean squared gradient and number of steps."""
+        self._scales: list[float] = []
 
     def find_parameters(self, model: Program, guide: Program, batch: Batch) -> None:
         """Add those that are new. The others keep their state."""
@@ -34,31 +38,34 @@ class Optimiser:
             if isinstance(program, nn.Module):
                 scales.update(_step_scales(program, 1.0))
         known = set(self.parameters)
-        new = [p for p in scales if p.requires_grad and p not in known]
-        self.parameters += new
-        groups = {group["scale"]: group for group in self.adam.param_groups}
-        for parameter in new:
-            if (scale := scales[parameter]) in groups:
-                groups[scale]["params"].append(parameter)
-            else:
-                self.adam.add_param_group({"params": [parameter], "scale": scale})
-                groups[scale] = self.adam.param_groups[-1]
+        for new in (p for p in scales if p.requires_grad and p not in known):
+            n_steps = new.new_zeros((), dtype=torch.float32)
+            self.parameters.append(new)
+            self.state.append((torch.zeros_like(new), torch.zeros_like(new), n_steps))
+            self._scales.append(scales[new])
         if not self.parameters:
             raise ValueError("Neither the model nor the guide has a parameter to train.")
 
     def n_values(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters)
 
+    @torch.no_grad()
     def step(self, gradients: Sequence[Tensor | None], rate: float) -> None:
         """Move at a share of the full learning rate."""
-        for group in self.adam.param_groups:
-            group["lr"] = rate * self.learning_rate * group["scale"]
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+        groups = defaultdict(list)
+        for parameter, gradient, state, scale in zip(
+            self.parameters, gradients, self.state, self._scales, strict=True
+        ):
+            if gradient is None:
+                continue
             # The fused update reads memory in order, so both must be laid out alike.
-            if gradient is not None and gradient.stride() != parameter.stride():
+            if gradient.stride() != parameter.stride():
                 gradient = torch.empty_like(parameter).copy_(gradient)
-            parameter.grad = gradient
-        self.adam.step()
+            groups[scale].append((parameter, gradient, *state))
+        for scale, group in groups.items():
+            values, slopes, means, squares, n_steps = map(list, zip(*group, strict=True))
+            rates = {"lr": rate * self.learning_rate * scale, "weight_decay": self.weight_decay}
+            adamw(values, slopes, means, squares, [], n_steps, fused=True, **rates | _SETTINGS)
 
 
 def _step_scales(module: nn.Module, scale: float) -> Iterator[tuple[Tensor, float]]:

@@ -41,6 +41,8 @@ DEFAULTS = {
 }
 _SMALL_STEP = 200_000
 """With fewer parameters and batch entries than this, threads cost more than they save."""
+_STATE_VERSION = 2
+"""In the signature, so that a checkpoint with another layout is refused."""
 
 
 class Checkpoint(Protocol):
@@ -223,7 +225,7 @@ class SVILoop:
         sizes = self._seed, len(epochs.batcher), epochs.batcher.n_entries(), processes.count()
         held_out = None if validation is None else self.evaluate(validation)
         fingerprint = hashlib.sha256(
-            repr((options, sizes, epochs.batcher.weights, held_out)).encode()
+            repr((_STATE_VERSION, options, sizes, epochs.batcher.weights, held_out)).encode()
         )
         for tensor in self._tensors():
             fingerprint.update(tensor.cpu().numpy().tobytes())
@@ -233,14 +235,16 @@ class SVILoop:
         return {
             "stage": asdict(stage),
             "tensors": self._tensors(),
-            "adam": self.optimiser.adam.state_dict(),
+            "adam": self.optimiser.state,
             "position": (self.n_steps, self.n_epochs, self.history),
         }
 
     def _restore(self, stage: _Stage, state: dict[str, Any]) -> None:
         vars(stage).update(state["stage"], schedule=Schedule(**state["stage"]["schedule"]))
         self._set_tensors(state["tensors"])
-        self.optimiser.adam.load_state_dict(state["adam"])
+        for own, saved in zip(self.optimiser.state, state["adam"], strict=True):
+            for tensor, value in zip(own, saved, strict=True):
+                tensor.copy_(value)
         self.n_steps, self.n_epochs, self.history[:] = state["position"]
 
     def _modules(self) -> list[nn.Module]:
