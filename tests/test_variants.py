@@ -116,3 +116,14 @@ def test_a_whole_model_keeps_the_loop_nuts_and_the_export():
         assert data.posterior["mean"].mean() == pytest.approx(exact_mean, abs=0.08)
         assert data.posterior["mean"].std() == pytest.approx(exact_scale, abs=0.05)
         assert data.posterior_predictive["y"].dims == ("chain", "draw", "row")
+
+
+def test_scoring_runs_a_users_encoder_once(deep, X, monkeypatch):
+    calls, encoder = [], torch.nn.Linear(12, 3)
+    encoder.register_forward_hook(lambda *_: calls.append(None))
+    fit = deep(3, encoders={"x": encoder}).fit(X["m0"])
+    calls.clear()
+    scores = fit.score_samples(X["m0"])
+    assert len(calls) == 1
+    monkeypatch.setattr(type(fit.guide_), "settled_on", lambda guide, _: guide)
+    np.testing.assert_allclose(fit.score_samples(X["m0"]), scores, rtol=1e-5)

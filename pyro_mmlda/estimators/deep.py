@@ -134,7 +134,7 @@ class DeepMMLDA(BayesianEstimator):
         Below 0.5 it is close. Above 0.7 its draws miss part of the posterior, so use `nuts` where
         the row's uncertainty matters.
         """
-        return self._map(self._check(X), lambda batch: pareto_k(self.model_, self.guide_, batch))
+        return self._map(self._check(X), lambda batch: pareto_k(*self._programs_for(batch), batch))
 
     def _fit(self, X: Any, validation: Any) -> None:
         batcher = self._prepare_options(X)
@@ -245,12 +245,15 @@ class DeepMMLDA(BayesianEstimator):
     def _draws(self, batch: Batch, thorough: bool = False) -> Proportions:
         if not thorough:
             return proportions_from(self.model_, self.guide_, batch, _N_DRAWS)
-        refined = importance.refine(self.model_, self.guide_, batch)
+        refined = importance.refine(*self._programs_for(batch), batch)
         draws = [proportions_from(self.model_, refined, batch) for _ in range(_N_DRAWS)]
         return {level: torch.stack([draw[level] for draw in draws]) for level in draws[0]}
 
     def _log_evidence(self, batch: Batch) -> Tensor:
-        return importance.log_evidence(self.model_, self.guide_, batch)
+        return importance.log_evidence(*self._programs_for(batch), batch)
+
+    def _programs_for(self, batch: Batch) -> tuple[DeepModel, DeepGuide]:
+        return self.model_, self.guide_.settled_on(batch)
 
     def _likelihood(self, modality: str) -> Likelihood:
         return self.model_.likelihoods[modality]
@@ -262,7 +265,7 @@ class DeepMMLDA(BayesianEstimator):
         return n_draws or _N_EXPORTED_DRAWS
 
     def _posterior(self, batch: Batch, n_draws: int | None, with_stats: bool) -> Draws:
-        draws = draw_from_guide(self.model_, self.guide_, batch, self._n_exported_draws(n_draws))
+        draws = draw_from_guide(*self._programs_for(batch), batch, self._n_exported_draws(n_draws))
         if with_stats:
             # Not in the log_likelihood group: with point estimates, az.loo would only see the fit.
             runs = (poutine.condition(self.model_, values) for values in draws.each(self.device_))

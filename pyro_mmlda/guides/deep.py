@@ -1,5 +1,6 @@
 """Deep-mMLDA's amortized guide."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -74,6 +75,22 @@ class DeepGuide(nn.Module):
             )
             evidence[None] = self.topics(proportions, visible.amax(1, keepdim=True))
         return evidence
+
+    def settled_on(self, batch: Batch) -> "DeepGuide":
+        """The same guide for many draws on one batch, whose networks then run only once."""
+        # A subclass's own evidence may be random, or have Pyro sites.
+        if type(self).evidence is not DeepGuide.evidence:
+            return self
+        with torch.no_grad():
+            found = self.evidence(batch)
+
+        def evidence(asked: Batch) -> dict[str | None, Evidence]:
+            is_same = asked.values is batch.values and asked.observed is batch.observed
+            return dict(found) if is_same else self.evidence(asked)
+
+        settled = copy.copy(self)
+        settled.__dict__["evidence"] = evidence
+        return settled
 
     def add_topics(self, n_classes: int, n_latents: int) -> None:
         self.topics = TopicEvidence(sum(self.structure.n_categories.values()), n_classes, n_latents)
