@@ -108,10 +108,8 @@ class Start:
         weights = self.batch.row_weights(modality)[:, None]
         if parts := self.parts.get(concept):
             return (parts.shares * weights).sum(0), parts.counts[modality].T.contiguous()
-        members = self.members[concept] * weights
-        return members.sum(0), transposed_matmul(
-            self.batch.values[modality], members
-        ).T.contiguous()
+        x, members = self.batch.values[modality], self.members[concept] * weights
+        return members.sum(0), transposed_matmul(x, members).T.contiguous()
 
     def _anchor(self, modality: str, share_of_all_rows: float) -> float:
         """How many times each sampled row counts in the prior."""
