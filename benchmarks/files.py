@@ -7,8 +7,6 @@ import argparse
 import contextlib
 import io
 import tempfile
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +14,7 @@ import numpy as np
 import pandas as pd
 from sklearn.manifold import TSNE
 
+from benchmarks.common import timed
 from pyro_mmlda import Concept, DeepMMLDA, matched_accuracy, read_matrix, write_report
 from pyro_mmlda.cli.main import main as command_line
 from pyro_mmlda.data.matrices import dense
@@ -62,7 +61,7 @@ def reading_speed(scratch: Path) -> None:
         first = 0 if has_names else None
         peer = partial(pd.read_csv, path, sep=separator, header=first, index_col=first)
         np.testing.assert_allclose(read_matrix(path), table)
-        rounds = [(seconds(partial(read_matrix, path)), seconds(peer)) for _ in range(7)]
+        rounds = [(timed(read_matrix, path)[1], timed(peer)[1]) for _ in range(7)]
         ours, theirs = np.min(rounds, axis=0)
         print(f"  {name}: {ours:.3f} s against {theirs:.3f} s, {ours / theirs:.2f} times")
 
@@ -70,18 +69,12 @@ def reading_speed(scratch: Path) -> None:
 def report_speed(data: Path, scratch: Path) -> None:
     words = read_matrix(data / "newsgroups20" / "words.npz")
     lda = DeepMMLDA(20, random_state=0).fit(words)
-    report = seconds(partial(write_report, lda, words, scratch / "report.html"))
+    report = timed(write_report, lda, words, scratch / "report.html")[1]
     # A quarter of the usual iterations is enough to show the order, and keeps this run short.
     tsne = TSNE(init="random", max_iter=250, random_state=0)
-    everything = seconds(partial(tsne.fit_transform, lda.transform(words)))
+    everything = timed(tsne.fit_transform, lda.transform(words))[1]
     print("A report on newsgroups20 (target: less time than t-SNE on all rows)")
     print(f"  {report:.1f} s against {everything:.1f} s for t-SNE's first 250 of 1,000 iterations")
-
-
-def seconds(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
 
 
 def main() -> None:

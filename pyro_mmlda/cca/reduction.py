@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mmlda.data.batch import Values
-from pyro_mmlda.data.matrices import Array, Matrix, as_tensor
+from pyro_mmlda.data.matrices import Array, Matrix, as_tensor, row_blocks, take_rows
 from pyro_mmlda.data.multimodal import MultimodalData
-from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.kernels.sparse import matmul, transposed_matmul
+from pyro_mmlda.kernels.subspaces import orthonormal
 
 _ROWS_PER_COMPONENT = 4
 """With fewer, unrelated views would correlate almost perfectly on the training rows."""
@@ -51,10 +51,7 @@ class Reduction(nn.Module):
         sketch = torch.randn(matrix.shape[0], self.basis.shape[1])
         for _ in range(_POWER_STEPS):
             sketch = torch.linalg.qr(self._times(matrix, self._transposed_times(matrix, sketch))).Q
-        loadings = self._transposed_times(matrix, sketch).double()
-        squares, rotation = torch.linalg.eigh(loadings.T @ loadings)
-        squares[squares <= 1e-10 * squares[-1]] = torch.inf  # Beyond the view's rank.
-        self.basis = loadings @ (rotation / squares.sqrt())
+        self.basis = orthonormal(self._transposed_times(matrix, sketch).double())
 
     def forward(self, matrix: Matrix) -> Array:
         return self._times(matrix, self.basis.cpu()).numpy()
@@ -103,13 +100,11 @@ def reduce_views(data: MultimodalData, reductions: Mapping[str, Reduction]) -> M
 
 
 def _blocks(matrix: Matrix) -> Iterator[tuple[slice, Matrix]]:
-    n_rows = matrix.shape[0]
-    for rows in even_slices(slice(0, n_rows), max(1, _MAX_ENTRIES * n_rows // max(matrix.size, 1))):
-        block = matrix[rows].astype(float, copy=False)
-        yield (
-            rows,
-            block if block.ndim == 2 else block.reshape(block.shape[0], np.prod(block.shape[1:])),
-        )
+    for rows in row_blocks(matrix, slice(0, matrix.shape[0]), _MAX_ENTRIES):
+        block = take_rows(matrix, rows).astype(float, copy=False)
+        if block.ndim > 2:
+            block = block.reshape(block.shape[0], np.prod(block.shape[1:]))
+        yield rows, block
 
 
 def _per_column(values: Matrix) -> Array:

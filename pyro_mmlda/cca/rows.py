@@ -30,11 +30,13 @@ def paired_rows(masks: Mapping[str, Array], n_components: int, role: str = "X") 
     return rows
 
 
-def check_validation(given: MultimodalData, names: list[str], n_components: int) -> MultimodalData:
-    """The user's held-out rows that pair views."""
-    if list(given.matrices) != names:
-        raise ValueError(f"validation needs {names}, not {list(given.matrices)}.")
-    return given[paired_rows(given.observed, n_components, "validation")]
+def paired_part(
+    data: MultimodalData, names: list[str], n_components: int, role: str
+) -> MultimodalData:
+    """The rows that pair views, of data that must have all the named views."""
+    if list(data.matrices) != names:
+        raise ValueError(f"{role} needs {names}, not {list(data.matrices)}.")
+    return data[paired_rows(data.observed, n_components, role)]
 
 
 def hold_out(rows: MultimodalData, share: float, n_components: int) -> Array:

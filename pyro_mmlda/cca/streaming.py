@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from pyro_mmlda.cca.reduction import Reduction, reduce_views
@@ -21,8 +22,7 @@ class StreamedViews(Batcher):
         return len(self.positions)
 
     def take(self, rows: Array | slice) -> Batch:
-        positions = self.positions[rows]
-        reduced = reduce_views(self.data[positions], self.reductions)
+        reduced = reduce_views(self.data[self.positions[rows]], self.reductions)
         part = Batcher(reduced, self.schema, dtype=self.dtype).whole()
-        numbers = torch.from_numpy(self.positions.searchsorted(positions))
+        numbers = torch.from_numpy(np.r_[rows])
         return replace(part, rows=numbers, n_total=len(self)).to(self.device)

@@ -64,6 +64,11 @@ def take_rows(matrix: Matrix, rows: Array | slice) -> Matrix:
     return matrix if is_all else matrix[rows]
 
 
+def row_blocks(matrix: Matrix, rows: slice, n_entries: int) -> list[slice]:
+    """Cut consecutive rows into blocks that store about this many entries at most."""
+    return even_slices(rows, max(1, n_entries * matrix.shape[0] // max(matrix.size, 1)))
+
+
 def row_totals(matrix: Matrix, of: Callable[[Array], Array] = np.asarray) -> Array:
     """Sum `of(value)` over each row in float64. `of` must map 0 to 0."""
     return np.concatenate(_by_block(matrix, lambda rows: sum_rows(matrix, rows, of)))
@@ -128,11 +133,12 @@ def dense(matrix: Matrix) -> Array:
 
 def _by_block(matrix: Matrix, read: Callable[[slice], T]) -> list[T]:
     """`read` of consecutive blocks of rows, each small enough to copy. There is at least one."""
-    n_rows, size = matrix.shape[0], matrix.size
-    if size <= _BLOCK_ENTRIES and not processes.are_together():
+    n_rows = matrix.shape[0]
+    if matrix.size <= _BLOCK_ENTRIES and not processes.are_together():
         return [read(slice(0, n_rows))]
-    step = max(1, _BLOCK_ENTRIES * n_rows // max(size, 1))
-    runs = processes.read_rows(n_rows, lambda run: [read(rows) for rows in even_slices(run, step)])
+    runs = processes.read_rows(
+        n_rows, lambda run: [read(rows) for rows in row_blocks(matrix, run, _BLOCK_ENTRIES)]
+    )
     return [result for run in runs for result in run]
 
 

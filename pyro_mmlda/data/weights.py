@@ -43,7 +43,7 @@ class Weights:
         if isinstance(option, TokensPerRow):
             counted = [name for name, kind in schema.kinds.items() if kind != "real"]
             lengths = _positive(option.lengths, counted)
-            means = {name: n / _lengths(name, data).mean() for name, n in lengths.items()}
+            means = {name: n / observed_lengths(name, data).mean() for name, n in lengths.items()}
             return cls(automatic | {name: float(mean) for name, mean in means.items()}, lengths)
         if isinstance(option, Mapping):
             return cls(automatic | _positive(option, list(schema.kinds)), {})
@@ -54,14 +54,15 @@ class Weights:
         return cls(automatic, {})
 
 
-def _lengths(name: str, data: MultimodalData) -> Array:
+def observed_lengths(name: str, data: MultimodalData) -> Array:
+    """The total of each row in which a modality is observed."""
     return row_totals(data.matrices[name])[data.observed[name]]
 
 
 def _balance(name: str, data: MultimodalData, schema: Schema) -> float:
     length = float(schema.width(name))
     if schema.kinds[name] == "tokens":
-        lengths = _lengths(name, data)
+        lengths = observed_lengths(name, data)
         length = float(lengths.mean())
         n_nonzero = row_totals(data.matrices[name], np.sign)[data.observed[name]].mean()
         # Proportions or TF-IDF, whose values are mostly below a count of 1, however rounded.

@@ -16,7 +16,7 @@ from pyro_mmlda.cca.model import GCCAModel
 from pyro_mmlda.cca.objectives import check_weights
 from pyro_mmlda.cca.projection import Moments, Projection
 from pyro_mmlda.cca.reduction import Reduction, reduce_views, reduced_width
-from pyro_mmlda.cca.rows import check_validation, hold_out, observed_mask, paired_rows
+from pyro_mmlda.cca.rows import hold_out, observed_mask, paired_part, paired_rows
 from pyro_mmlda.cca.streaming import StreamedViews
 from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.matrices import Array
@@ -114,8 +114,7 @@ class CCAEstimator(Estimator):
             positions = sampled[paired[sampled]]
             trainable[positions[held]] = False
         else:
-            given = self._reduce(self._check(validation))
-            held_out = check_validation(given, list(self.weights_), self.n_components)
+            held_out = self._paired_part(validation, "validation")
         is_whole = len(sampled) == len(data)
         batcher = self._batcher(training) if is_whole else self._streamed(data, trainable)
         self._learn(training, held_out, batcher)
@@ -208,6 +207,10 @@ class CCAEstimator(Estimator):
         if not (used := [name for name in data.matrices if name in self.weights_]):
             raise ValueError(f"X has only views of weight 0. Give one of {list(self.weights_)}.")
         return data.select(used)
+
+    def _paired_part(self, X: Any, role: str) -> MultimodalData:
+        rows = self._reduce(self._check(X))
+        return paired_part(rows, list(self.weights_), self.n_components, role)
 
     def _embed(self, X: Any) -> tuple[Array, Array]:
         data = self._check(X)

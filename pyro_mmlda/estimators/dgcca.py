@@ -19,7 +19,6 @@ from pyro_mmlda.cca.encoders import (
 )
 from pyro_mmlda.cca.model import DCCAModel, GCCAModel, empty_guide
 from pyro_mmlda.cca.objectives import check_ridge
-from pyro_mmlda.cca.rows import paired_rows
 from pyro_mmlda.cca.validation import Validated
 from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.epochs import Epochs
@@ -109,10 +108,7 @@ class DGCCA(CCAEstimator):
         The model is a copy of the fit's or, before one, a new one that standardises as `X` needs.
         """
         if hasattr(self, "modules_"):
-            source, rows = self, self._reduce(self._check(X))
-            if list(rows.matrices) != list(self.weights_):
-                raise ValueError(f"X needs {list(self.weights_)}, not {list(rows.matrices)}.")
-            rows = rows[paired_rows(rows.observed, self.n_components)]
+            source, rows = self, self._paired_part(X, "X")
         else:
             source = self._blank()
             with source._isolated():

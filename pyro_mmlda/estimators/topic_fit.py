@@ -10,12 +10,12 @@ from torch import Tensor
 
 from pyro_mmlda.data import processes
 from pyro_mmlda.data.batch import Batch, Batcher
-from pyro_mmlda.data.matrices import Array, row_totals
+from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.schema import Kind, Schema, check_single_precision
 from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.data.structure import Structure, check_name
-from pyro_mmlda.data.weights import Weights, WeightsOption
+from pyro_mmlda.data.weights import Weights, WeightsOption, observed_lengths
 from pyro_mmlda.estimators.base import Estimator
 from pyro_mmlda.models.base import Proportions
 from pyro_mmlda.models.priors import Concentrations, Priors
@@ -84,8 +84,7 @@ class TopicFit(Estimator):
             warnings.warn(f"{len(data)} rows cannot fill {most} categories.", stacklevel=2)
         self.weighting_ = Weights.resolve(self.weights, data, self.schema_)
         self.row_lengths_ = {
-            name: max(1.0, float(row_totals(matrix)[data.observed[name]].mean()))
-            for name, matrix in data.matrices.items()
+            name: max(1.0, float(observed_lengths(name, data).mean())) for name in data.matrices
         }
         return self._batcher(data)
 
@@ -95,17 +94,19 @@ class TopicFit(Estimator):
     def _count_categories(self, data: MultimodalData) -> None:
         sizes = self.structure_.n_categories
 
-        def count(rows: slice) -> dict[str, Array]:
-            counts = {concept: np.zeros(size, int) for concept, size in sizes.items()}
-            for batch in self._batcher(data).in_order(self._batch_rows(), rows):
-                proportions = self._proportions(batch)
-                present = torch.stack(list(batch.observed.values())).any(0)
-                for concept, total in counts.items():
-                    np.add.at(total, proportions[concept].argmax(1)[present].cpu().numpy(), 1)
-            return counts
+        def largest(batch: Batch) -> Tensor:
+            proportions = self._proportions(batch)
+            return torch.stack([proportions[concept].argmax(1) for concept in sizes], 1).cpu()
 
-        shares = processes.read_rows(len(data), count)
-        self.category_sizes_ = {c: np.sum([share[c] for share in shares], 0) for c in sizes}
+        def read(rows: slice) -> Array:
+            batches = self._batcher(data).in_order(self._batch_rows(), rows)
+            return np.concatenate([largest(batch).numpy() for batch in batches])
+
+        found = np.concatenate(processes.read_rows(len(data), read))[data.has_any()]
+        self.category_sizes_ = {
+            concept: np.bincount(column, minlength=sizes[concept])
+            for concept, column in zip(sizes, found.T, strict=True)
+        }
 
     def _check(self, X: Any) -> MultimodalData:
         self._check_fitted()

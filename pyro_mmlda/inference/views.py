@@ -10,6 +10,7 @@ from pyro_mmlda.data.batch import Batch, Values
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.kernels.sparse import matmul, row_sums, transposed_matmul
+from pyro_mmlda.kernels.subspaces import orthonormal
 from pyro_mmlda.models.categories import SMOOTHING
 
 _POWER_STEPS = 6
@@ -125,14 +126,6 @@ def _principal_components(views: list[View], rank: int, stress_rare: bool) -> tu
 
     basis = torch.randn(len(views[0].observed), rank + 8)
     for _ in range(_POWER_STEPS):
-        basis = _orthonormal(times_gram(basis))
+        basis = orthonormal(times_gram(basis))
     variances, rotation = torch.linalg.eigh(basis.T @ times_gram(basis))
     return basis @ rotation[:, -rank:], variances[-rank:].clamp_min(0)
-
-
-def _orthonormal(basis: Tensor) -> Tensor:
-    """Several times quicker than QR on a tall matrix. Directions that are not there are dropped."""
-    precise = basis.double()
-    variances, rotation = torch.linalg.eigh(precise.T @ precise)
-    scales = torch.where(variances > 1e-10 * variances[-1], variances.rsqrt(), 0.0)
-    return basis @ (rotation * scales).float()
