@@ -6,7 +6,7 @@ from pathlib import Path
 import pyro_mmlda
 
 LAYERS = [
-    {"data", "datasets"},
+    {"data", "datasets", "io"},
     {"distributions", "kernels"},
     {"models", "guides", "cca"},
     {"inference"},

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from pyro_mmlda.data import processes
-from pyro_mmlda.estimators.storage import write_atomically
+from pyro_mmlda.io.atomic import write_atomically
 
 SECONDS_BETWEEN_SAVES = 30.0
 

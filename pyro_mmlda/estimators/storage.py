@@ -3,9 +3,7 @@
 import dataclasses
 import json
 import os
-import uuid
 from collections.abc import KeysView, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +18,7 @@ from pyro_mmlda.data.weights import TokensPerRow, Weights
 from pyro_mmlda.inference.growth import Growth
 from pyro_mmlda.inference.sampling import Sampling
 from pyro_mmlda.inference.training import Training
+from pyro_mmlda.io.atomic import write_atomically
 from pyro_mmlda.models.priors import Concentrations, Priors
 
 FORMAT_VERSION = 1
@@ -57,21 +56,6 @@ def write(
     # Copies, since safetensors refuses tensors that share memory.
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     write_atomically(path, safetensors.torch.save(copies, {_HEADER_KEY: header}))
-
-
-def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}, because its folder does not exist.")
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:

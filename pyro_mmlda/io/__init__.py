@@ -1,0 +1,1 @@
+"""Files: reading data, the saved model, and writing without loss."""
