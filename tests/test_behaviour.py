@@ -70,8 +70,7 @@ def test_pure_proportions_give_back_the_components(fitted):
     features = fitted.inverse_transform(np.eye(3), "m1", concept="c1")
     np.testing.assert_allclose(features, fitted.components_["m1"], atol=1e-6)
     through_links = fitted.links_["c1"] @ fitted.components_["m1"]
-    with pytest.warns(UserWarning, match="read as topics, but could be categories"):
-        features = fitted.inverse_transform(5 * np.eye(3), "m1")
+    features = fitted.inverse_transform(5 * np.eye(3), "m1", None)
     np.testing.assert_allclose(features, through_links, atol=1e-6)
 
 
@@ -196,7 +195,7 @@ def test_a_shared_modality_is_split_between_its_concepts(make):
     concepts = {"c0": Concept(3, ["m0", "words"]), "c1": Concept(3, ["m1", "words"])}
     fit = make(concepts, 9).fit(X)
     assert set(fit.components_) == {"m0", "m1", ("c0", "words"), ("c1", "words")}
-    assert fit.components_["c0", "m0"] is not None
+    np.testing.assert_array_equal(fit.components_["c0", "m0"], fit.components_["m0"])
     named = fit.predict_modality(planted.X, "words", concept="c1")[:, 3:].argmax(1)
     if fit.n_topics_ > 1 or hasattr(fit, "guide_"):
         assert (named == planted.labels["c1"]).mean() > 0.9
@@ -209,11 +208,11 @@ def test_wide_sparse_input_is_never_made_dense(make):
     counts.data[:] = 1
     estimator = make(3)
     estimator.fit(counts[:50])
-    tracemalloc.start()
     with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
         estimator.fit(counts).transform(counts)
-    numpy_peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+        numpy_peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
     largest_tensor = max(event.self_cpu_memory_usage for event in profile.events())
     assert max(numpy_peak, largest_tensor) < 2000 * 20_000
 

@@ -90,6 +90,15 @@ def test_a_captured_step_equals_the_eager_one_and_draws_fresh_noise(device, vari
             assert replay().terms[0] != eager.terms[0]
 
 
+def test_no_step_goes_through_an_rnn_that_cudnn_would_take_over(varied):
+    compute, _ = step_on(CPU, varied)
+    with isolated(0, CPU), torch.profiler.profile() as profile:
+        compute()
+    names = {event.name for event in profile.events()}
+    assert "aten::mm" in names
+    assert not [name for name in names if "rnn" in name]
+
+
 class Mine(Mixture):
     pass
 

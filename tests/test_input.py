@@ -1,3 +1,5 @@
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,13 +7,15 @@ import torch
 from scipy import sparse
 from sklearn.model_selection import train_test_split
 
-from pyro_mmlda import Concept, MultimodalData, Priors, TokensPerRow, Training
+from pyro_mmlda import GCCA, Concept, MultimodalData, Priors, TokensPerRow, Training
 from pyro_mmlda.data.matrices import dense
 
 FORMS = {
     "list": lambda x: x.tolist(),
     "uint8": lambda x: x.astype(np.uint8),
     "float16": lambda x: x.astype(np.float16),
+    "object": lambda x: x.astype(object),
+    "object frame": lambda x: pd.DataFrame(x.astype(object)),
     "fortran": np.asfortranarray,
     "csr": sparse.csr_matrix,
     "csc": sparse.csc_array,
@@ -80,7 +84,7 @@ def test_a_masked_row_may_hold_anything(fitted, X):
     ],
 )
 def test_input_that_does_not_suit_the_fit_is_refused(spoil, message, fitted, X):
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises(ValueError, match=message):
         fitted.transform(spoil(X))
 
 
@@ -133,3 +137,47 @@ def test_a_sparse_matrix_that_changes_between_calls_is_read_afresh():
     MultimodalData(counts)
     counts.indices //= 2
     assert MultimodalData(counts).matrices["x"].data.tolist() == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, pd.DataFrame, torch.tensor])
+def test_booleans_are_counts_of_one(form, make, X):
+    present = X["m0"] > 2
+    expected, found = (make(3).fit(x) for x in (present.astype(float), form(present)))
+    np.testing.assert_array_equal(found.transform(form(present)), expected.transform(present))
+    assert found.perplexity(form(present)) == pytest.approx(expected.perplexity(1.0 * present))
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("max_width", [4, 512])
+def test_booleans_are_real_values_too(form, max_width, X):
+    views = [{name: convert(x > 2) for name, x in X.items()} for convert in (form, np.float64)]
+    scores = [GCCA(2, max_width=max_width).fit(x).score(x) for x in views]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-3)
+
+
+def test_an_object_array_may_mark_a_missing_row_but_not_hold_text():
+    cells = np.array([[1, 2.5], [None, pd.NA], [True, Decimal(3)]], dtype=object)
+    for data in MultimodalData(cells), MultimodalData(pd.DataFrame(cells)):
+        assert data.matrices["x"].tolist() == [[1, 2.5], [0, 0], [1, 3]]
+        assert data.observed["x"].tolist() == [True, False, True]
+    cells[2, 1] = "3"
+    with pytest.raises(ValueError, match=r"has a str at \[2, 1\]"):
+        MultimodalData(cells)
+
+
+class AnnData:
+    """Like the real one, and like MuData, each of its rows is another of its kind."""
+
+    shape = 3, 2
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, row):
+        return (AnnData(), AnnData(), AnnData())[row]
+
+
+@pytest.mark.parametrize("X", [AnnData(), {"rna": AnnData()}, {"rna": [AnnData()]}])
+def test_a_container_is_refused_at_once_with_the_cure(X):
+    with pytest.raises(ValueError, match=r"not AnnData.*adata\.to_df"):
+        MultimodalData(X)

@@ -91,8 +91,8 @@ def test_a_killed_fit_resumes_to_the_same_result(estimator, epoch, planted, tmp_
             raise Killed
 
     def fit(callback, **where):
-        training = Training(12, 40, early_stopping=False, pretraining_steps=6, callbacks=[callback])
-        shape = 2 if estimator is DGCCA else planted.concepts
+        shape, n = (2, 0) if estimator is DGCCA else (planted.concepts, 6)
+        training = Training(12, 40, early_stopping=False, pretraining_steps=n, callbacks=[callback])
         return estimator(shape, training=training, random_state=0).fit(
             data, validation=data[:20], **where
         )

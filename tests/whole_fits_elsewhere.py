@@ -19,6 +19,7 @@ data, concepts = pm.MultimodalData(X), planted.concepts
 few = data[7:11]
 training = pm.Training(2, batch_size=30, early_stopping=False, pretraining_steps=2)
 options = {"training": training, "random_state": 0}
+of_cca = options | {"training": pm.Training(2, batch_size=30, early_stopping=False)}
 encoders = {"m1": torch.nn.Linear(40, 4)}
 likelihoods = {"m1": "product", "m2": "gaussian"}
 importance._REFINING_STEPS, guide_draws._PARETO_DRAWS = 2, 16
@@ -52,8 +53,8 @@ for number, (estimator, use) in enumerate(
         (pm.DeepMMLDA(concepts, weights=pm.TokensPerRow({"m0": 9}), **options), of_posteriors),
         (pm.RSBMMLDA(concepts, encoders=encoders, **options), of_topics),
         (AlignedMMLDA(concepts, **options), of_topics),
-        (pm.DGCCA(2, encoders=encoders, **options), of_views),
-        (pm.DCCA(2, weights={"m1": 0}, **options), of_views),
+        (pm.DGCCA(2, encoders=encoders, **of_cca), of_views),
+        (pm.DCCA(2, weights={"m1": 0}, **of_cca), of_views),
     ]
 ):
     estimator.set_params(device="cpu").fit(data, validation=data)

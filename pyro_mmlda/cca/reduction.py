@@ -7,7 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mmlda.data.batch import Values
-from pyro_mmlda.data.matrices import Array, Matrix, as_tensor, row_blocks, take_rows
+from pyro_mmlda.data.matrices import (
+    Array,
+    Matrix,
+    as_tensor,
+    column_range,
+    flat,
+    row_blocks,
+    take_rows,
+)
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.kernels.sparse import matmul, transposed_matmul
@@ -43,7 +51,7 @@ class Reduction(nn.Module):
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
 
     def fit(self, matrix: Matrix) -> None:
-        span = _per_column(matrix.max(axis=0)) - _per_column(matrix.min(axis=0))
+        span = np.ptp(column_range(matrix), axis=0)
         self.gain = torch.from_numpy(span).reciprocal().nan_to_num(0, 0)
         totals = np.sum([block.sum(axis=0) for _, block in _blocks(matrix)], axis=0)
         self.mean = torch.from_numpy(totals / matrix.shape[0])
@@ -101,11 +109,4 @@ def reduce_views(data: MultimodalData, reductions: Mapping[str, Reduction]) -> M
 
 def _blocks(matrix: Matrix) -> Iterator[tuple[slice, Matrix]]:
     for rows in row_blocks(matrix, slice(0, matrix.shape[0]), _MAX_ENTRIES):
-        block = take_rows(matrix, rows).astype(float, copy=False)
-        if block.ndim > 2:
-            block = block.reshape(block.shape[0], np.prod(block.shape[1:]))
-        yield rows, block
-
-
-def _per_column(values: Matrix) -> Array:
-    return (values if isinstance(values, np.ndarray) else values.toarray()).astype(float).ravel()
+        yield rows, flat(take_rows(matrix, rows).astype(float, copy=False))

@@ -21,12 +21,14 @@ def paired_rows(masks: Mapping[str, Array], n_components: int, role: str = "X") 
     """A mask of the rows that have two views or more, of which each view must have enough."""
     observed = np.stack(list(masks.values()), 1)
     rows = observed.sum(1) > 1
-    for name, count in zip(masks, observed[rows].sum(0), strict=True):
-        if count < _least_rows(n_components):
-            raise ValueError(
-                f"{n_components} components need at least {_least_rows(n_components)} rows in "
-                f"which a view is observed with another, but {role} has {count} for {name!r}."
-            )
+    n_paired, least = observed[rows].sum(0), _least_rows(n_components)
+    if (n_paired < least).any():
+        # A rare view leaves its partners short of pairs too, and is the one to mend.
+        rarest = min(np.flatnonzero(n_paired < least), key=lambda view: observed[:, view].sum())
+        raise ValueError(
+            f"{n_components} components need at least {least} rows in which a view is observed "
+            f"with another, but {role} has {n_paired[rarest]} for {list(masks)[rarest]!r}."
+        )
     return rows
 
 

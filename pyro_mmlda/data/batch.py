@@ -11,7 +11,7 @@ from scipy import sparse
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from pyro_mmlda.data.matrices import Array, as_tensor, dense, sum_rows, take_rows
+from pyro_mmlda.data.matrices import Array, as_tensor, dense, flat, sum_rows, take_rows
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.slices import even_slices
@@ -98,9 +98,7 @@ class Batcher:
         values: dict[str, Values] = {}
         observed, totals, weights = {}, {}, {}
         for name, matrix in self.data.matrices.items():
-            part = take_rows(matrix, rows)
-            if part.ndim > 2:
-                part = part.reshape(len(positions), -1)
+            part = flat(take_rows(matrix, rows))
             if self._stays_sparse(name):
                 values[name] = SparseRows.of(part, self.dtype)
             else:

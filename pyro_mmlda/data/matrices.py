@@ -1,7 +1,10 @@
 """One modality's matrix: converting it, and finding things in it without making it dense."""
 
+import math
 from collections.abc import Callable
+from decimal import Decimal
 from functools import partial
+from numbers import Real
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -19,6 +22,13 @@ Matrix: TypeAlias = Array | sparse.csr_array
 
 _BLOCK_ENTRIES = 1 << 22
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.int32: np.int32}
+_CELLS = Real, Decimal, np.bool_, type(None), type(pd.NA)
+"""What a cell of an object array may be. The last two are missing values."""
+_CURES = {
+    "AnnData": "Pass its counts: adata.to_df(), which keeps the names, or the sparse adata.X.",
+    "MuData": "Pass its counts: {name: part.to_df() for name, part in mdata.mod.items()}.",
+    "str": "To read a file, use read_matrix. Text in cells must be converted to numbers.",
+}
 
 
 def as_matrix(name: str, source: Any) -> Matrix:
@@ -29,12 +39,9 @@ def as_matrix(name: str, source: Any) -> Matrix:
         source = _from_tensor(source)
     elif isinstance(source, np.ma.MaskedArray):
         source = np.ma.filled(source.astype(float), np.nan)
-    try:
-        matrix: Any = source if sparse.issparse(source) else np.asarray(source)
-    except ValueError as error:
-        raise ValueError(f"Modality {name!r} needs rows of one length: {error}") from None
+    matrix: Any = source if sparse.issparse(source) else _from_array_like(name, source)
     if matrix.dtype.kind not in "biuf":
-        raise TypeError(f"Modality {name!r} must hold real numbers, not {matrix.dtype}.")
+        raise ValueError(f"Modality {name!r} must hold real numbers, not {matrix.dtype}.")
     if matrix.ndim < 2 or 0 in matrix.shape[1:]:
         raise ValueError(
             f"Modality {name!r} has shape {matrix.shape}, but needs (rows, features). "
@@ -46,7 +53,7 @@ def as_matrix(name: str, source: Any) -> Matrix:
         raise ValueError(f"Sparse modality {name!r} must be (rows, features). Reshape it.")
     if matrix.format == "csr":
         shared = sparse.csr_array(matrix)  # The same arrays, without the flags that SciPy caches.
-        if all(_by_block(shared, partial(_check_columns, name, shared))):
+        if all(by_block(shared, partial(_check_columns, name, shared))):
             return shared
     # Widen first, since repeated entries are summed and a narrow integer would overflow.
     entries = matrix.tocoo()
@@ -71,7 +78,7 @@ def row_blocks(matrix: Matrix, rows: slice, n_entries: int) -> list[slice]:
 
 def row_totals(matrix: Matrix, of: Callable[[Array], Array] = np.asarray) -> Array:
     """Sum `of(value)` over each row in float64. `of` must map 0 to 0."""
-    return np.concatenate(_by_block(matrix, lambda rows: sum_rows(matrix, rows, of)))
+    return np.concatenate(by_block(matrix, lambda rows: sum_rows(matrix, rows, of)))
 
 
 def sum_rows(matrix: Matrix, rows: slice, of: Callable[[Array], Array] = np.asarray) -> Array:
@@ -95,14 +102,19 @@ def value_range(matrix: Matrix) -> tuple[float, float]:
         values = _values(matrix, rows)
         return float(values.min(initial=0)), float(values.max(initial=0))
 
-    found = _by_block(matrix, bounds)
+    found = by_block(matrix, bounds)
     return found[0] if len(found) == 1 else (float(np.min(found)), float(np.max(found)))
+
+
+def column_range(matrix: Matrix) -> Array:
+    """(2, features) in float64: each column's lowest and highest value."""
+    return np.stack([dense(x).ravel() for x in (matrix.min(0), matrix.max(0))]).astype(float)
 
 
 def is_finite(matrix: Matrix) -> bool:
     is_integer = matrix.dtype.kind != "f"
     return all(
-        _by_block(matrix, lambda rows: is_integer or np.isfinite(_values(matrix, rows)).all())
+        by_block(matrix, lambda rows: is_integer or np.isfinite(_values(matrix, rows)).all())
     )
 
 
@@ -127,11 +139,16 @@ def zero_rows(matrix: Matrix, rows: Array) -> Matrix:
     return matrix
 
 
+def flat(matrix: Matrix) -> Matrix:
+    """(rows, features), whatever the shape of a row."""
+    return matrix if matrix.ndim == 2 else matrix.reshape(len(matrix), math.prod(matrix.shape[1:]))
+
+
 def dense(matrix: Matrix) -> Array:
     return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
 
 
-def _by_block(matrix: Matrix, read: Callable[[slice], T]) -> list[T]:
+def by_block(matrix: Matrix, read: Callable[[slice], T]) -> list[T]:
     """`read` of consecutive blocks of rows, each small enough to copy. There is at least one."""
     n_rows = matrix.shape[0]
     if matrix.size <= _BLOCK_ENTRIES and not processes.are_together():
@@ -163,16 +180,46 @@ def _check_columns(name: str, matrix: sparse.csr_array, rows: slice) -> bool:
     return block.has_canonical_format
 
 
+def _from_array_like(name: str, source: Any) -> Array:
+    _refuse_containers(name, source)
+    try:
+        array = np.asarray(source)
+    except ValueError as error:
+        raise ValueError(f"Modality {name!r} needs rows of one length: {error}") from None
+    if array.dtype != object:
+        return array
+    if strays := [kind for kind in set(map(type, array.flat)) if not issubclass(kind, _CELLS)]:
+        place = next(place for place, cell in np.ndenumerate(array) if type(cell) in strays)
+        raise ValueError(
+            f"Modality {name!r} has a {type(array[place]).__name__} at {list(place)}, where it "
+            "needs a number. Convert it, or drop it."
+        )
+    return np.where(pd.isna(array), np.nan, array).astype(float)
+
+
+def _refuse_containers(name: str, source: Any) -> None:
+    """NumPy descends into whatever can be indexed, and in an AnnData finds no bottom."""
+    while isinstance(source, list | tuple) and source:
+        source = source[0]
+    if not hasattr(source, "__array__") and not isinstance(source, (list, tuple, range, *_CELLS)):
+        kind = type(source).__name__
+        cure = _CURES.get(kind, "Pass an array, a sparse matrix, a tensor or a DataFrame.")
+        raise ValueError(f"Modality {name!r} must be a matrix of numbers, not {kind}. {cure}")
+
+
 def _from_frame(name: str, frame: pd.DataFrame) -> Any:
     dtypes = set(frame.dtypes)
-    if text := [dtype for dtype in dtypes if not pd.api.types.is_numeric_dtype(dtype)]:
-        column = frame.columns[frame.dtypes.isin(text)][0]
-        raise TypeError(
-            f"Column {column!r} of modality {name!r} is not numeric. "
-            "If it holds row names, make it the index with set_index; otherwise convert or drop it."
-        )
+    others = [dtype for dtype in dtypes if not pd.api.types.is_numeric_dtype(dtype)]
+    for label, column in frame.loc[:, frame.dtypes.isin(others)].items() if others else ():
+        if column.dtype != object or not all(isinstance(cell, _CELLS) for cell in column):
+            raise ValueError(
+                f"Column {label!r} of modality {name!r} is not numeric. If it holds row names, "
+                "make it the index with set_index; otherwise convert or drop it."
+            )
     if dtypes and all(isinstance(d, pd.SparseDtype) and d.fill_value == 0 for d in dtypes):
         return frame.sparse.to_coo()
+    if any(map(pd.api.types.is_complex_dtype, dtypes)) or others:
+        return frame.to_numpy()
     return frame.to_numpy(dtype=float, na_value=np.nan)
 
 

@@ -121,14 +121,20 @@ def as_multimodal(X: Any) -> MultimodalData:
 def _by_name(X: Any) -> dict[str, Any]:
     if isinstance(X, MultimodalData):
         return X.matrices
-    if isinstance(X, list | tuple) and X and np.ndim(X[0]) > 1:
-        raise TypeError("X is a list of matrices. Name them: {'image': X[0], 'words': X[1]}.")
+    if isinstance(X, list | tuple) and X and _is_matrix(X[0]):
+        raise ValueError("X is a list of matrices. Name them: {'image': X[0], 'words': X[1]}.")
     # SciPy's dictionary-of-keys matrix is a Mapping too.
     if not isinstance(X, Mapping) or hasattr(X, "shape"):
         return {BARE_MODALITY: X}
     if not X or not all(isinstance(name, str) for name in X):
         raise ValueError(f"X needs at least one modality, each named by a string, not {list(X)}.")
     return dict(X)
+
+
+def _is_matrix(first: Any) -> bool:
+    if hasattr(first, "shape"):
+        return len(first.shape) > 1
+    return isinstance(first, list | tuple) and any(hasattr(x, "__len__") for x in first[:1])
 
 
 def _check_row_counts(matrices: Mapping[str, Matrix]) -> None:

@@ -8,13 +8,15 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from pyro_mmlda.data.matrices import Array, row_totals
+from pyro_mmlda.data.matrices import Array, Matrix, row_totals
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import check_name
 
 BALANCED_LENGTH = 200.0
 """The mean number of tokens in a row to which long modalities are scaled."""
+_STEEPNESS = 4
+"""Values of 1/2 may raise a weight 16-fold, which brings most proportions to full length."""
 
 
 @dataclass(frozen=True)
@@ -60,15 +62,22 @@ def observed_lengths(name: str, data: MultimodalData) -> Array:
 
 
 def _balance(name: str, data: MultimodalData, schema: Schema) -> float:
-    length = float(schema.width(name))
-    if schema.kinds[name] == "tokens":
-        lengths = observed_lengths(name, data)
-        length = float(lengths.mean())
-        n_nonzero = row_totals(data.matrices[name], np.sign)[data.observed[name]].mean()
-        # Proportions or TF-IDF, whose values are mostly below a count of 1, however rounded.
-        if length < 0.5 * n_nonzero or length < min(1.2, n_nonzero):
-            return BALANCED_LENGTH / length
-    return min(1.0, BALANCED_LENGTH / length) if len(schema.kinds) > 1 else 1.0
+    is_tokens = schema.kinds[name] == "tokens"
+    length = float(observed_lengths(name, data).mean() if is_tokens else schema.width(name))
+    balanced = BALANCED_LENGTH / length
+    as_counts = min(1.0, balanced) if len(schema.kinds) > 1 else 1.0
+    if not is_tokens:
+        return as_counts
+    # Proportions and TF-IDF have lost their number of tokens. The further their values lie below
+    # a count of 1, the further the weight may move towards the balanced one.
+    freedom = min(1.0, _typical_value(data.matrices[name])) ** -_STEEPNESS
+    return float(np.clip(balanced, as_counts / freedom, as_counts * freedom))
+
+
+def _typical_value(matrix: Matrix) -> float:
+    """The non-zeros' value if all are equal. Unlike their mean, it ignores a dust of tiny ones."""
+    roots = row_totals(matrix, lambda values: np.sqrt(values, dtype=float))
+    return max(1e-30, (row_totals(matrix).sum() / roots.sum()) ** 2)
 
 
 def _positive(values: Mapping[str, float], modalities: list[str]) -> dict[str, float]:

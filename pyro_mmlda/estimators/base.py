@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import pandas as pd
 import torch
@@ -22,13 +23,34 @@ from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import check_name
 from pyro_mmlda.estimators import storage
 from pyro_mmlda.estimators.checkpoint import CheckpointFile
-from pyro_mmlda.inference.isolation import isolated, resolve_device, resolve_seed
+from pyro_mmlda.inference import interrupts
+from pyro_mmlda.inference.isolation import isolated, resolve_device, resolve_seed, without_autocast
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def reads_fit(method: Method) -> Method:
+    """For a public method: it sees one fit throughout, whatever another thread does meanwhile.
+
+    A fit never changes its attributes afterwards; `fit` and `partial_fit` replace them all at once.
+    """
+
+    @functools.wraps(method)
+    def read(self: "Estimator", *arguments: Any, **options: Any) -> Any:
+        steady = object.__new__(type(self))
+        steady.__dict__ = self.__dict__
+        with without_autocast():
+            return method(steady, *arguments, **options)
+
+    return cast(Method, read)
 
 
 class Estimator(BaseEstimator):
     """A fit is some plain attributes, named in `_facts`, and the tensors of `modules_`."""
 
     _facts: tuple[str, ...] = ("schema_", "seed_", "history_")
+    _replaceable: frozenset[str] = frozenset()
+    """The programs that a variant may name a class for."""
     schema_: Schema
     seed_: int
     fitted_parameters_: dict[str, Any]
@@ -59,13 +81,14 @@ class Estimator(BaseEstimator):
         if by_svi:
             fitted._join_processes(has_seed)
         fitted.checkpoint_ = None if checkpoint is None else CheckpointFile(checkpoint)
-        with fitted._isolated(), processes.together(by_svi):
+        with fitted._isolated(), processes.together(by_svi), fitted._stoppable():
             check_same_everywhere(data := as_multimodal(X))
             fitted._fit(data, validation)
-        del fitted.checkpoint_
-        self.__dict__ = fitted.__dict__
+            del fitted.checkpoint_
+            self.__dict__ = fitted.__dict__
         return self
 
+    @reads_fit
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically."""
         self._check_fitted()
@@ -106,6 +129,9 @@ class Estimator(BaseEstimator):
             group, given = type(parameter.default), getattr(self, name)
             if dataclasses.is_dataclass(group) and not isinstance(given, group):
                 raise TypeError(f"{name} must be {group.__name__}(...), not {given!r}.")
+        for name in {"model_class", "guide_class"} - self._replaceable:
+            if hasattr(self, name):
+                raise ValueError(f"{type(self).__name__} cannot use a {name}. Leave it out.")
         blank = copy.copy(self)
         blank.__dict__ = {name: v for name, v in vars(self).items() if not name.endswith("_")}
         blank.fitted_parameters_ = self.get_params(deep=False)
@@ -123,6 +149,14 @@ class Estimator(BaseEstimator):
 
     def _isolated(self) -> AbstractContextManager[None]:
         return isolated(self.seed_, self.device_)
+
+    def _isolated_draws(self, random_state: Any = None) -> AbstractContextManager[None]:
+        """For results that are meant to be random: they repeat only if the user gave a seed."""
+        chosen = self.fitted_parameters_["random_state"] if random_state is None else random_state
+        return isolated(resolve_seed(chosen), self.device_)
+
+    def _stoppable(self) -> AbstractContextManager[None]:
+        return interrupts.as_request()
 
 
 def check_encoders(encoders: Mapping[str, Any] | None, role: str, names: Iterable[str]) -> None:

@@ -15,6 +15,7 @@ from pyro_mmlda.analysis.labels import topic_labels
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.structure import positive_integer
+from pyro_mmlda.estimators.base import reads_fit
 from pyro_mmlda.estimators.topic_estimator import TopicEstimator
 from pyro_mmlda.inference.nuts import run_nuts
 from pyro_mmlda.inference.sampling import Draws, Sampling
@@ -23,6 +24,7 @@ from pyro_mmlda.inference.sampling import Draws, Sampling
 class BayesianEstimator(TopicEstimator):
     """Subclasses say how to draw from their posterior, and when leave-one-out is valid."""
 
+    @reads_fit
     def to_arviz(
         self,
         X: Any,
@@ -42,12 +44,13 @@ class BayesianEstimator(TopicEstimator):
         if n_draws is not None:
             positive_integer("n_draws", n_draws)
         data = data[rows]
-        with self._isolated():
+        with self._isolated_draws():
             self._check_size(data, self._n_exported_draws(n_draws), chosen, max_bytes)
             batch = self._batcher(data).whole()
             draws = self._posterior(batch, n_draws, "sample_stats" in chosen)
             return self._export(data, batch, draws, chosen, max_bytes)
 
+    @reads_fit
     def nuts(
         self,
         X: Any,
@@ -58,9 +61,9 @@ class BayesianEstimator(TopicEstimator):
     ) -> Any:
         """Run NUTS over every latent site, starting from this fit. Returns as `to_arviz` does."""
         data = self._labelled(X)
-        sampling.check()
+        sampling.check_for_nuts()
         chosen = self._groups(groups, self._why_no_loo(data, refitted=True))
-        with self._isolated():
+        with self._isolated_draws():
             self._check_size(data, sampling.chains * sampling.draws, chosen, max_bytes)
             batch = self._batcher(data).whole()
             starts = [

@@ -1,6 +1,5 @@
 """What GCCA, DCCA and DGCCA share: views in, and a common space out."""
 
-import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
@@ -21,11 +20,12 @@ from pyro_mmlda.cca.streaming import StreamedViews
 from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
+from pyro_mmlda.data.outliers import Usual
 from pyro_mmlda.data.sample import collect
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.data.structure import check_name, positive_integer
-from pyro_mmlda.estimators.base import Estimator
+from pyro_mmlda.estimators.base import Estimator, reads_fit
 from pyro_mmlda.models.named import Named
 
 MAX_WIDTH = 512
@@ -52,6 +52,7 @@ class CCAEstimator(Estimator):
     correlations_: Array
     """Each component's correlation on held-out rows, averaged over pairs of views."""
 
+    @reads_fit
     def transform(self, X: Any) -> dict[str, Array]:
         """(rows, components) for each view in `X`. A missing row gets 0, the training mean."""
         return self._variates(self._check(X))
@@ -63,11 +64,12 @@ class CCAEstimator(Estimator):
         """(rows, components): the weighted mean of the views that each row has, or else 0."""
         return self._embed(X)[0]
 
+    @reads_fit
     def index(self, gallery: Any) -> Index:
         """Embed the rows of `gallery`, to `search` them with rows of any views."""
-        # A copy, so that a later fit cannot put queries into another space than the gallery's.
-        return Index(copy.copy(self)._embed, gallery)
+        return Index(self._embed, gallery)
 
+    @reads_fit
     def score(self, X: Any, y: Any = None) -> float:
         """The correlation on `X`, summed over components and averaged over pairs of views."""
         data = self._check(X)
@@ -105,6 +107,8 @@ class CCAEstimator(Estimator):
     def _fit(self, X: Any, validation: Any) -> None:
         data = self._prepare(X)
         paired = paired_rows(data.observed, self.n_components)
+        usual = Usual.of(data, self.schema_)
+        data = usual.tame(data, len(data))
         sampled = self._sampled_rows(data, paired)
         training = rows = self._start(collect(data, sampled))
         trainable = paired.copy()
@@ -114,7 +118,8 @@ class CCAEstimator(Estimator):
             positions = sampled[paired[sampled]]
             trainable[positions[held]] = False
         else:
-            held_out = self._paired_part(validation, "validation")
+            held_out = usual.tame(self._check(validation), len(data))
+            held_out = self._paired_part(held_out, "validation")
         is_whole = len(sampled) == len(data)
         batcher = self._batcher(training) if is_whole else self._streamed(data, trainable)
         self._learn(training, held_out, batcher)
@@ -212,6 +217,7 @@ class CCAEstimator(Estimator):
         rows = self._reduce(self._check(X))
         return paired_part(rows, list(self.weights_), self.n_components, role)
 
+    @reads_fit
     def _embed(self, X: Any) -> tuple[Array, Array]:
         data = self._check(X)
         shares = observed_mask(data) * [self.weights_[name] for name in data.matrices]

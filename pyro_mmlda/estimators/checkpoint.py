@@ -1,17 +1,13 @@
 """The file from which a killed fit resumes."""
 
-import io
 import os
-import pickle
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from pyro_mmlda.data import processes
-from pyro_mmlda.io.atomic import write_atomically
+from pyro_mmlda.inference.svi import State
+from pyro_mmlda.io import archive
 
 SECONDS_BETWEEN_SAVES = 30.0
 
@@ -20,23 +16,24 @@ class CheckpointFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path, self._due = Path(path), 0.0
 
-    def load(self, signature: str) -> dict[str, Any] | None:
+    def load(self, signature: str) -> State | None:
         if not self.path.exists():
             return None
+        cure = "Remove it to start afresh, or give another path."
         try:
-            saved = torch.load(self.path, map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, RuntimeError, EOFError):
-            saved = None
-        if not isinstance(saved, dict) or saved.get("signature") != signature:
+            _, document, tensors = archive.read(self.path, "checkpoint")
+        except ValueError as error:
+            raise ValueError(f"{error} It is not a checkpoint of this fit. {cure}") from error
+        if document.get("signature") != signature:
             raise ValueError(
                 f"{self.path} is not a checkpoint of this fit: its data, options, seed or machine "
-                "differ. Delete it to start afresh, or give another path."
+                f"differ. {cure}"
             )
-        return saved
+        return State(document["position"], [tensors[str(n)] for n in range(len(tensors))])
 
-    def offer(self, signature: str, state: Callable[[], dict[str, Any]], last: bool) -> None:
+    def offer(self, signature: str, state: Callable[[], State], last: bool) -> None:
         if processes.rank() == 0 and (last or time.monotonic() >= self._due):
-            content = io.BytesIO()
-            torch.save(state() | {"signature": signature}, content)
-            write_atomically(self.path, content.getvalue())
+            position, tensors = state()
+            named = {str(number): tensor for number, tensor in enumerate(tensors)}
+            archive.write(self.path, {"signature": signature, "position": position}, named)
             self._due = time.monotonic() + SECONDS_BETWEEN_SAVES

@@ -17,19 +17,19 @@ from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.sample import check_same_everywhere
-from pyro_mmlda.data.structure import Concept
+from pyro_mmlda.data.structure import Concept, refuse_unused
 from pyro_mmlda.data.weights import WeightsOption
-from pyro_mmlda.estimators.base import check_encoders
+from pyro_mmlda.estimators.base import check_encoders, reads_fit
 from pyro_mmlda.estimators.bayesian import BayesianEstimator
 from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.guides.encoders import CountEncoder, RealEncoder, UserEncoder
 from pyro_mmlda.inference import importance, stages
 from pyro_mmlda.inference.elbo import Program
 from pyro_mmlda.inference.guide_draws import draw_from_guide, pareto_k
-from pyro_mmlda.inference.isolation import isolated, resolve_seed
+from pyro_mmlda.inference.isolation import in_turn, isolated, resolve_seed
 from pyro_mmlda.inference.posterior import proportions_from
 from pyro_mmlda.inference.sampling import Draws
-from pyro_mmlda.inference.start import Start, cluster_topics
+from pyro_mmlda.inference.start import CLASSES_ANCHOR, Start, cluster_topics
 from pyro_mmlda.inference.svi import DEFAULTS, SVILoop
 from pyro_mmlda.inference.training import Training
 from pyro_mmlda.models.base import Proportions
@@ -37,6 +37,7 @@ from pyro_mmlda.models.categories import Categories
 from pyro_mmlda.models.deep import DeepModel
 from pyro_mmlda.models.likelihoods import (
     BUILT_IN,
+    Gaussian,
     Likelihood,
     LikelihoodsOption,
     Mixture,
@@ -48,7 +49,8 @@ from pyro_mmlda.models.topics import SoftmaxTopics
 
 _MAX_TRAINING_ROWS, _MAX_TRAINING_ENTRIES = 16_384, 2_000_000
 _N_DRAWS = 32
-_PARTIAL_STEPS = 30
+_PRETRAINING_STEPS, _PARTIAL_STEPS = 20, 30
+_HIDING = 0.1
 _N_EXPORTED_DRAWS = 200
 
 
@@ -65,9 +67,10 @@ class DeepMMLDA(BayesianEstimator):
     (446, 31)
     """
 
-    _default_priors = Priors(alpha=0.5, alpha_c=0.4, beta=0.1, anchor=0.2)
+    _default_priors = Priors(alpha=0.5, alpha_c=0.4, beta=0.1, anchor=CLASSES_ANCHOR)
     model_class: ClassVar[type[DeepModel]] = DeepModel
     guide_class: ClassVar[type[DeepGuide]] = DeepGuide
+    _replaceable = frozenset({"model_class", "guide_class"})
 
     def __init__(
         self,
@@ -96,6 +99,7 @@ class DeepMMLDA(BayesianEstimator):
     def guide_(self) -> Any:
         return self.modules_["guide"]
 
+    @in_turn()
     @processes.together()
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Learn from more rows, without the earlier ones. The first call is `fit`.
@@ -105,29 +109,19 @@ class DeepMMLDA(BayesianEstimator):
         """
         if not hasattr(self, "modules_"):
             return self.fit(X)
-        data, updated = self._check(X), copy.copy(self)
-        check_same_everywhere(data)
-        updated.modules_ = copy.deepcopy(self.modules_)
-        updated.n_rows_ = n_rows = self.n_rows_ + len(data)
-        for name, likelihood in updated.model_.likelihoods.items():
-            sizes = [self.category_sizes_[owner] for owner in self.structure_.owners(name)]
-            rows = self.model_.origin.new_tensor(np.concatenate(sizes)) / len(sizes)
-            likelihood.remember(self.weights_[name] * rows, self.row_lengths_[name])
-        # The networks and links have no such prior, so a lower rate keeps what they know.
-        options = self.training.with_defaults(**DEFAULTS)
-        options = replace(options, learning_rate=(options.learning_rate or 0) * len(data) / n_rows)
-        with isolated(resolve_seed([self.seed_, n_rows]), self.device_):
-            loop = SVILoop(updated.model_, updated.guide_, options)
-            loop.n_epochs, loop.n_steps = map(int, self.history_[["epoch", "step"]].max().fillna(0))
-            epochs = self._epochs(self._batcher(data))
-            loop.run_steps(epochs, max(_PARTIAL_STEPS, 2 * len(epochs)), "partial")
-        updated.history_ = pd.concat([self.history_, pd.DataFrame(loop.history)], ignore_index=True)
-        updated._count_categories(data)
-        for concept, earlier in self.category_sizes_.items():
-            updated.category_sizes_[concept] += earlier
-        self.__dict__ = updated.__dict__
+        for name, value in self.get_params(deep=False).items():
+            if name != "training" and value != self.fitted_parameters_[name]:
+                raise ValueError(f"partial_fit cannot follow a change of {name}. Call fit.")
+        self._check_training()
+        updated, seed = copy.copy(self), resolve_seed([self.seed_, self.n_rows_])
+        with isolated(seed, self.device_), self._stoppable():
+            check_same_everywhere(data := self._further_rows(X))
+            updated.modules_ = copy.deepcopy(self.modules_)
+            updated._learn_more(data)
+            self.__dict__ = updated.__dict__
         return self
 
+    @reads_fit
     def pareto_k(self, X: Any) -> Array:
         """For each row, how far the guide is from its posterior.
 
@@ -138,7 +132,7 @@ class DeepMMLDA(BayesianEstimator):
 
     def _fit(self, X: Any, validation: Any) -> None:
         batcher = self._prepare_options(X)
-        held_out = None if validation is None else self._batcher(self.schema_.check(validation))
+        held_out = None if validation is None else self._batcher(self._further_rows(validation))
         start = self._start_concepts(batcher)
         traceable = not self._is_variant()
         loop = SVILoop(self.model_, self.guide_, self.training, traceable, self.checkpoint_)
@@ -150,10 +144,37 @@ class DeepMMLDA(BayesianEstimator):
     def _train(
         self, loop: SVILoop, start: Start, epochs: Epochs, validation: Epochs | None
     ) -> None:
+        self._pretrain(loop, epochs)
         if self.structure_.n_topics:
-            loop.run_steps(epochs, self.training.pretraining_steps, "pretraining")
             self._start_topics(stages.current_members(self.guide_, start))
         loop.converge(epochs, validation)
+
+    def _pretrain(self, loop: SVILoop, epochs: Epochs) -> None:
+        n_steps = self.training.pretraining_steps
+        if n_steps is None:
+            n_steps = _PRETRAINING_STEPS if self.structure_.n_topics else 0
+        loop.run_steps(epochs, n_steps, "pretraining")
+
+    def _learn_more(self, data: MultimodalData) -> None:
+        history, earlier_sizes = self.history_, self.category_sizes_
+        self.n_rows_ += len(data)
+        self.fitted_parameters_ = self.get_params(deep=False)
+        self.guide_.hiding = self._hiding()
+        for name, likelihood in self.model_.likelihoods.items():
+            sizes = [earlier_sizes[owner] for owner in self.structure_.owners(name)]
+            rows = self.model_.origin.new_tensor(np.concatenate(sizes)) / len(sizes)
+            likelihood.remember(self.weights_[name] * rows, self.row_lengths_[name])
+        # The networks and links have no such prior, so a lower rate keeps what they know.
+        rate = (self.training.learning_rate or DEFAULTS["learning_rate"]) * len(data) / self.n_rows_
+        loop = SVILoop(self.model_, self.guide_, replace(self.training, learning_rate=rate))
+        position = history.reindex(columns=["epoch", "step"]).max().fillna(0)
+        loop.n_epochs, loop.n_steps = map(int, position)
+        epochs = self._epochs(self._batcher(data))
+        loop.run_steps(epochs, max(_PARTIAL_STEPS, 2 * len(epochs)), "partial")
+        self.history_ = pd.concat([history, pd.DataFrame(loop.history)], ignore_index=True)
+        self._count_categories(data)
+        for concept, earlier in earlier_sizes.items():
+            self.category_sizes_[concept] += earlier
 
     def _start(self, X: Any) -> None:
         start = self._start_concepts(self._prepare_options(X))
@@ -162,15 +183,34 @@ class DeepMMLDA(BayesianEstimator):
 
     def _prepare_options(self, X: Any) -> Batcher:
         data = as_multimodal(X)
-        self.training.check()
         check_encoders(self.encoders, "modality", data.matrices)
         likelihoods = resolve_likelihoods(self.likelihoods, data.matrices)
-        return self._prepare(data, {name: chosen.kind for name, chosen in likelihoods.items()})
+        batcher = self._prepare(data, {name: chosen.kind for name, chosen in likelihoods.items()})
+        self._check_training()
+        beta = self.priors.beta
+        gaussian = {name for name, chosen in likelihoods.items() if isinstance(chosen, Gaussian)}
+        if gaussian & set(beta) if isinstance(beta, Mapping) else gaussian == set(likelihoods):
+            refuse_unused(self.priors, ["beta"], f"{sorted(gaussian)} are Gaussian, not counts")
+        if not self.structure_.n_topics and self.model_class.topic_prior != DeepModel.topic_prior:
+            raise ValueError(
+                f"{self.model_class.__name__} overrides topic_prior, but a flat model has no "
+                "topics. Override concept_priors, which gives the prior of its categories."
+            )
+        return batcher
+
+    def _check_training(self) -> None:
+        self.training.check()
+        if self.training.hiding and len(self.structure_.widths) == 1:
+            refuse_unused(self.training, ["hiding"], "the only modality is never hidden")
+
+    def _hiding(self) -> float:
+        return _HIDING if self.training.hiding is None else self.training.hiding
 
     def _start_concepts(self, batcher: Batcher) -> Start:
         start = self._find_start(batcher)
         if self.priors.anchor is None:
             start = start.with_admixtures()
+            self.priors_ = self.priors_.with_anchors(start.anchors())
         self._create(
             {name: start.categories(name, self.priors_) for name in self.structure_.widths}
         )
@@ -200,7 +240,7 @@ class DeepMMLDA(BayesianEstimator):
             likelihood.setup(categories[name])
         model = self.model_class(self.structure_, self.priors_, likelihoods)
         encoders = {name: self._encoder(name, found) for name, found in categories.items()}
-        guide = self.guide_class(model, encoders, self.training.hiding)
+        guide = self.guide_class(model, encoders, self._hiding())
         self.modules_ = nn.ModuleDict({"model": model, "guide": guide})
 
     def _encoder(self, modality: str, start: Categories) -> nn.Module:
@@ -222,11 +262,11 @@ class DeepMMLDA(BayesianEstimator):
 
     def _is_variant(self) -> bool:
         likelihoods = {type(likelihood) for _, likelihood in self.model_.likelihoods.items()}
-        return (
-            (self.model_class, self.guide_class) != (DeepModel, DeepGuide)
-            or not likelihoods <= set(BUILT_IN.values())
-            or bool(self.encoders)
-        )
+        return self._infers_by_users_code() or not likelihoods <= set(BUILT_IN.values())
+
+    def _infers_by_users_code(self) -> bool:
+        is_built_in = (self.model_class, self.guide_class) == (DeepModel, DeepGuide)
+        return not is_built_in or bool(self.fitted_parameters_["encoders"])
 
     def _dense_width(self) -> int:
         return sum(
@@ -236,7 +276,7 @@ class DeepMMLDA(BayesianEstimator):
         )
 
     def _proportions(self, batch: Batch) -> Proportions:
-        if self._is_variant():
+        if self._infers_by_users_code():
             with self._isolated():
                 return proportions_from(self.model_, self.guide_, batch)
         with torch.inference_mode():

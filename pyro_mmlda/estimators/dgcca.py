@@ -24,9 +24,10 @@ from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
+from pyro_mmlda.data.outliers import Usual
 from pyro_mmlda.data.sample import SampleSize, draw_rows
 from pyro_mmlda.data.structure import check_name
-from pyro_mmlda.estimators.base import check_encoders
+from pyro_mmlda.estimators.base import check_encoders, reads_fit
 from pyro_mmlda.estimators.cca_estimator import CCAEstimator
 from pyro_mmlda.inference.elbo import Program
 from pyro_mmlda.inference.svi import SVILoop
@@ -77,6 +78,7 @@ class DGCCA(CCAEstimator):
     """
 
     model_class: ClassVar[type[GCCAModel]] = GCCAModel
+    _replaceable = frozenset({"model_class"})
     _held_out_share = 0.1
 
     def __init__(
@@ -102,6 +104,7 @@ class DGCCA(CCAEstimator):
         self.device = device
         self.random_state = random_state
 
+    @reads_fit
     def build(self, X: Any) -> tuple[Program, Program, Batch]:
         """A Pyro model, its empty guide, and the rows of `X` that pair views as their batch.
 
@@ -112,14 +115,15 @@ class DGCCA(CCAEstimator):
         else:
             source = self._blank()
             with source._isolated():
-                rows = source._start(source._prepare(X))
+                data = source._prepare(X)
+                rows = source._start(Usual.of(data, source.schema_).tame(data, len(data)))
         model = Registered("model", copy.deepcopy(source.model_))
         return model, empty_guide, source._batcher(rows).whole()
 
     def _prepare(self, X: Any) -> MultimodalData:
         data = as_multimodal(X)
         check_name("goal", self.goal, _RECIPES)
-        self.training.check()
+        self.training.check_without_concepts()
         if self.training.capture:
             raise ValueError("A CCA step depends on its data, so training.capture cannot be True.")
         self.ridge_ = self._option("ridge")

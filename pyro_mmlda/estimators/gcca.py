@@ -1,6 +1,7 @@
 """Linear GCCA."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import pandas as pd
@@ -52,6 +53,9 @@ class GCCA(CCAEstimator):
         if self.ridge != "auto":
             check_ridge(self.ridge)
         return super()._prepare(X)
+
+    def _stoppable(self) -> AbstractContextManager[None]:
+        return nullcontext()  # A closed form has no usable half-way state, so Ctrl-C just raises.
 
     def _reduced_width(self, name: str, n_rows: int) -> int | None:
         return reduced_width(self.schema_.width(name), n_rows, self.n_components, self.max_width)

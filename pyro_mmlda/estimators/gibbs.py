@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.matrices import row_totals
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
-from pyro_mmlda.data.structure import Concept
+from pyro_mmlda.data.structure import Concept, refuse_unused
 from pyro_mmlda.data.weights import WeightsOption
 from pyro_mmlda.estimators.bayesian import BayesianEstimator
 from pyro_mmlda.inference import fold_in
@@ -85,6 +85,8 @@ class GibbsMMLDA(BayesianEstimator):
 
     def _start(self, X: Any) -> Batcher:
         data = as_multimodal(X)
+        if self.priors.anchor:
+            refuse_unused(self.priors, ["anchor"], "Gibbs sampling has no anchor")
         batcher = self._prepare(data, dict.fromkeys(data.matrices, "tokens"))
         start = Start.find(batcher, self.structure_)
         model = DirichletModel(self.structure_, self.priors_)
@@ -145,7 +147,9 @@ class GibbsMMLDA(BayesianEstimator):
 
     def _why_no_loo(self, data: MultimodalData, refitted: bool) -> str | None:
         if not refitted and data.digest() != self.training_digest_:
-            return "X is not the data that the chains were run on"
+            return (
+                "the chains saw other data than X, or limited a wild row as weights=None does not"
+            )
         if self.weighting_.row_lengths or set(self.weights_.values()) != {1.0}:
             return "the modality weights temper the posterior; fit with weights=None"
         if not refitted and any(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from pyro_mmlda.estimators.dgcca import DCCA, DGCCA
 from pyro_mmlda.estimators.gcca import GCCA
 from pyro_mmlda.estimators.gibbs import GibbsMMLDA
 from pyro_mmlda.estimators.rsb import RSBMMLDA
+from pyro_mmlda.inference.isolation import resolve_device
+from pyro_mmlda.io.archive import refusing_damage
 
 _ESTIMATORS: dict[str, type[Estimator]] = {
     cls.__name__: cls
@@ -39,11 +42,15 @@ def load(
     encoders, which is filled in and returned. `device` defaults to that of `into`, or "auto".
     """
     description, tensors = storage.read(path)
-    name, parameters = description["class"], description["parameters"]
+    with refusing_damage(path, "model"):
+        name, parameters = str(description["class"]), dict(description["parameters"])
     if isinstance(parameters.get("random_state"), storage.UsersCode):
         parameters["random_state"] = None
     if "device" in parameters:
         parameters["device"] = device or getattr(into, "device", "auto")
+        resolve_device(parameters["device"])
+    elif str(device) not in ("None", "auto", "cpu"):
+        raise ValueError(f"{path} holds a {name}, which runs on the CPU alone. Leave device out.")
     code = [key for key, value in parameters.items() if _holds_code(value)]
     if into is None and (code or name not in _ESTIMATORS):
         raise ValueError(
@@ -53,10 +60,12 @@ def load(
     if into is not None and type(into).__name__ != name:
         raise ValueError(f"{path} holds a {name}, but `into` is a {type(into).__name__}.")
     parameters |= {key: getattr(into, key) for key in code}
-    loaded = (_ESTIMATORS[name] if into is None else type(into))(**parameters)._blank()
-    for fact in loaded._facts:
-        setattr(loaded, fact, description["facts"][fact])
-    with loaded._isolated():
+    with refusing_damage(path, "model"):
+        loaded = (_ESTIMATORS[name] if into is None else type(into))(**parameters)._blank()
+        for fact in loaded._facts:
+            setattr(loaded, fact, description["facts"][fact])
+    # With `into`, an error here is more likely in the user's own code than in the file.
+    with loaded._isolated(), refusing_damage(path, "model") if into is None else nullcontext():
         loaded._assemble()
     try:
         loaded.modules_.load_state_dict(tensors)

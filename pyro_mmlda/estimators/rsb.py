@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pyro_mmlda.data.batch import Batcher
 from pyro_mmlda.data.epochs import Epochs
-from pyro_mmlda.data.structure import FLAT_CONCEPT, Concept, Structure
+from pyro_mmlda.data.structure import FLAT_CONCEPT, Concept, Structure, refuse_unused
 from pyro_mmlda.data.weights import WeightsOption
 from pyro_mmlda.estimators.deep import DeepMMLDA
 from pyro_mmlda.inference import stages
@@ -77,7 +77,8 @@ class RSBMMLDA(DeepMMLDA):
 
     def _structure(self, widths: Mapping[str, int]) -> Structure:
         """The structure with 1 for every number that is still to be found."""
-        self.growth.check()
+        names = list(self.concepts) if isinstance(self.concepts, Mapping) else [FLAT_CONCEPT]
+        self.growth.check(len(names) > 1, any(map(self._is_auto, names)))
         if not isinstance(self.concepts, Mapping):
             return Structure.resolve(
                 1 if self._is_auto(FLAT_CONCEPT) else self.concepts, None, widths
@@ -113,9 +114,9 @@ class RSBMMLDA(DeepMMLDA):
         loop.history += self._decisions
         self._decisions = loop.history
         if not self.structure_.n_topics:
-            loop.converge(epochs, validation)
+            super()._train(loop, start, epochs, validation)
             return
-        loop.run_steps(epochs, self.training.pretraining_steps, "pretraining")
+        self._pretrain(loop, epochs)
         members = stages.current_members(self.guide_, start)
 
         def elbo(partition: Partition) -> float:
@@ -131,7 +132,8 @@ class RSBMMLDA(DeepMMLDA):
             loop.run_steps(epochs, _HEALING_STEPS, "training")
 
     def _start_topics(self, members: dict[str, Tensor]) -> None:
-        """For an unfitted `build`. It takes the evidence rule, since eq. 7 needs training."""
+        """For an unfitted `build`."""
+        refuse_unused(self.growth, ["rule"], "eq. 7 needs training, and this model is not fitted")
         self._install(self._topic_controller(members, EvidenceRule()).grow(), members)
 
     def _topic_controller(self, members: dict[str, Tensor], rule: Rule) -> GrowthController:

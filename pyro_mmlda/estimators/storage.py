@@ -1,28 +1,24 @@
-"""The model file: tensors in safetensors, and everything else as JSON in its header."""
+"""The model file: the modules' tensors, and the options and facts as JSON."""
 
 import dataclasses
-import json
 import os
 from collections.abc import KeysView, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import safetensors.torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from pyro_mmlda.data.outliers import Usual, UsualCounts, UsualReals
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import Concept, Structure
 from pyro_mmlda.data.weights import TokensPerRow, Weights
+from pyro_mmlda.estimators.migration import from_format_1
 from pyro_mmlda.inference.growth import Growth
 from pyro_mmlda.inference.sampling import Sampling
 from pyro_mmlda.inference.training import Training
-from pyro_mmlda.io.atomic import write_atomically
+from pyro_mmlda.io import archive
 from pyro_mmlda.models.priors import Concentrations, Priors
-
-FORMAT_VERSION = 1
-_HEADER_KEY = "pyro_mmlda"
 
 _RECORDS = {
     record.__name__: record
@@ -36,6 +32,9 @@ _RECORDS = {
         Structure,
         TokensPerRow,
         Training,
+        Usual,
+        UsualCounts,
+        UsualReals,
         Weights,
     )
 }
@@ -52,25 +51,25 @@ class UsersCode:
 def write(
     path: str | os.PathLike[str], description: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> None:
-    header = json.dumps({"version": FORMAT_VERSION, "description": _encode(description)})
-    # Copies, since safetensors refuses tensors that share memory.
-    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    write_atomically(path, safetensors.torch.save(copies, {_HEADER_KEY: header}))
+    _check_finite(tensors)  # Or a file that cannot be loaded would replace one that can.
+    archive.write(path, _encode(description), tensors)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    try:
-        with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})[_HEADER_KEY])
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if header["version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format version {header['version']}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade pyro_mmlda."
-            )
-        return _decode(header["description"]), tensors
-    except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
-        raise ValueError(f"{path} is not a whole pyro_mmlda model file ({error!r}).") from None
+    """The description and the tensors, in the present format."""
+    version, document, tensors = archive.read(path, "model")
+    with archive.refusing_damage(path, "model"):
+        _check_finite(tensors)
+        description = _decode(document)
+        if version == 1:
+            from_format_1(description, tensors)
+    return description, tensors
+
+
+def _check_finite(tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise ValueError(f"the parameter {name!r} holds NaN or infinity")
 
 
 def _encode(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -18,10 +17,10 @@ from pyro_mmlda.data.completion import split_tokens
 from pyro_mmlda.data.matrices import Array, row_totals
 from pyro_mmlda.data.structure import check_name, positive_integer
 from pyro_mmlda.distributions.multinomial import FactorisedMultinomial
+from pyro_mmlda.estimators.base import reads_fit
 from pyro_mmlda.estimators.components import Components
 from pyro_mmlda.estimators.topic_fit import TopicFit
 from pyro_mmlda.inference.elbo import Program
-from pyro_mmlda.inference.isolation import resolve_seed, seeded
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.base import Proportions
 from pyro_mmlda.models.likelihoods import Likelihood
@@ -33,6 +32,7 @@ _MAX_FLOAT32_TOKENS = 1e5
 class TopicEstimator(TopicFit):
     """Subclasses say how to fit, and how to infer one batch's proportions."""
 
+    @reads_fit
     def transform(self, X: Any, concept: str | None = None) -> Array:
         """(rows, topics) proportions, or (rows, categories) for a concept or a flat model."""
         data, level = self._check(X), self._level(concept)
@@ -48,6 +48,7 @@ class TopicEstimator(TopicFit):
     def fit_predict(self, X: Any, y: Any = None) -> Array:
         return self.fit(X).predict(X)
 
+    @reads_fit
     def predict_modality(self, X: Any, modality: str, concept: str | None = None) -> Array:
         """(rows, features) probabilities of a modality, from the others alone.
 
@@ -64,14 +65,21 @@ class TopicEstimator(TopicFit):
             modality, self._map(data, predict, self._batch_rows(self.schema_.width(modality)))
         )
 
+    @reads_fit
     def inverse_transform(self, theta: Any, modality: str, concept: Any = ...) -> Array:
         """From proportions, as `transform(X, concept)` gives them, to a modality's features.
 
-        `concept=None` means topics. If it is left out, the number of columns tells which they are.
+        `concept=None` means topics. It may be left out if only one level has this many columns.
         """
         self._check_fitted()
-        given = torch.tensor(np.array(theta, dtype=np.float32, ndmin=2), device=self.device_)
-        level = self._level_of(given.shape[1], modality) if concept is ... else self._level(concept)
+        owners = self.structure_.owners(modality)
+        given = torch.tensor(_in_category_order(theta), device=self.device_)
+        level = self._level_of(given.shape[1]) if concept is ... else self._level(concept)
+        if level is not None and level not in owners:
+            raise ValueError(
+                f"These are categories of {level!r}, but modality {modality!r} belongs to "
+                f"{owners}. Pass topic proportions, or use predict_modality."
+            )
         width = self.n_topics_ if level is None else self.structure_.n_categories[level]
         valid = given.isfinite().all() and (given >= 0).all() and given.any(-1).all()
         if given.shape[1:] != (width,) or not valid:
@@ -82,10 +90,10 @@ class TopicEstimator(TopicFit):
         given = given / given.sum(1, keepdim=True)
         draws: Proportions = {level: given[None]}
         if level is None:
-            owners = self.structure_.owners(modality)
             draws = {name: self._categories_given(name, given)[None] for name in owners}
         return self._features(modality, self._expected(modality, draws, level).cpu().numpy())
 
+    @reads_fit
     def score_samples(self, X: Any) -> Array:
         """Each row's marginal log-likelihood, of the raw values, by importance sampling."""
         data = self._check(X)
@@ -99,6 +107,7 @@ class TopicEstimator(TopicFit):
         """The mean of `score_samples`."""
         return float(self.score_samples(X).mean())
 
+    @reads_fit
     def perplexity(self, X: Any) -> float:
         """Per token, of a random half of each row's tokens given the other half."""
         given, held_out = split_tokens(self._check(X), self.schema_)
@@ -118,6 +127,7 @@ class TopicEstimator(TopicFit):
 
         return float(np.exp(-self._map(given, complete).sum() / n_tokens))
 
+    @reads_fit
     def sample(self, n_rows: int = 1, random_state: Any = None) -> dict[str, Array]:
         """New rows from the fitted model, each as long as a training row was on average."""
         self._check_fitted()
@@ -127,19 +137,20 @@ class TopicEstimator(TopicFit):
         batch = Batch(
             {}, {name: one.bool() for name, one in ones.items()}, totals, ones, rows, n_rows
         )
-        seed = self.seed_ if random_state is None else resolve_seed(random_state)
-        with self._isolated(), seeded(seed, self.device_), torch.no_grad():
+        with self._isolated_draws(random_state), torch.no_grad():
             drawn = poutine.trace(self._point_model()).get_trace(batch).nodes
         return {
             name: drawn[sites.observation(name)]["value"].cpu().numpy().reshape(n_rows, *shape)
             for name, shape in self.schema_.shapes.items()
         }
 
+    @reads_fit
     def summary(self, n_top: int = 5) -> pd.DataFrame:
         """One row for each category and modality: the category's size and its top features."""
         self._check_fitted()
         return summarize(self, n_top)
 
+    @reads_fit
     def build(self, X: Any) -> tuple[Program, Program, Batch]:
         """A Pyro model, its guide, and `X` as the dense batch that both are called with.
 
@@ -154,6 +165,7 @@ class TopicEstimator(TopicFit):
         return *source._stock_programs(copy.deepcopy(source.modules_)), batch
 
     @property
+    @reads_fit
     @torch.no_grad()
     def components_(self) -> Components:
         """For each modality, (categories, features) probabilities; means, if not multinomial."""
@@ -166,6 +178,7 @@ class TopicEstimator(TopicFit):
         return Components(self.structure_, matrices)
 
     @property
+    @reads_fit
     @torch.no_grad()
     def links_(self) -> dict[str, Array]:
         """For each concept, (topics, categories) probabilities. Empty without an upper layer."""
@@ -202,19 +215,19 @@ class TopicEstimator(TopicFit):
     def _stock_programs(self, modules: Any) -> tuple[Program, Program]:
         raise NotImplementedError
 
-    def _level_of(self, width: int, modality: str) -> str | None:
-        """The level that has this many proportions, of the topics and the modality's concepts."""
-        sizes = self.structure_.n_categories
-        fitting = [name for name in self.structure_.owners(modality) if sizes[name] == width]
-        if width != self.structure_.n_topics:
-            return fitting[0] if len(fitting) == 1 else self._level(None)
-        if fitting:
-            warnings.warn(
-                f"{width} proportions are read as topics, but could be categories. "
-                f"Pass concept=None for topics, or concept={fitting[0]!r}.",
-                stacklevel=3,
+    def _level_of(self, width: int) -> str | None:
+        """The only level that has this many proportions."""
+        sizes = [(None, self.structure_.n_topics), *self.structure_.n_categories.items()]
+        fitting = [level for level, size in sizes if size == width]
+        if len(fitting) > 1:
+            meanings = " or ".join(
+                "topics (concept=None)" if level is None else f"categories (concept={level!r})"
+                for level in fitting
             )
-        return None
+            raise ValueError(
+                f"{width} proportions could be {meanings}. Pass the `concept` that `transform` had."
+            )
+        return fitting[0] if fitting else self._level(None)
 
     @torch.no_grad()
     def _expected(self, modality: str, draws: Proportions, concept: str | None) -> Tensor:
@@ -238,6 +251,17 @@ class TopicEstimator(TopicFit):
     def _features(self, modality: str, values: Array) -> Array:
         is_tokens = self.schema_.kinds[modality] == "tokens"
         return _normalised(values) if is_tokens else values.astype(float)
+
+
+def _in_category_order(theta: Any) -> Array:
+    """A frame whose labels are the categories' numbers may hold them in any order."""
+    if isinstance(theta, pd.Series):
+        theta = theta.to_frame().T
+    if isinstance(theta, pd.DataFrame):
+        numbers = [str(number) for number in range(theta.shape[1])]
+        if set(map(str, theta.columns)) == set(numbers):
+            theta = theta.rename(columns=str)[numbers]
+    return np.array(theta, dtype=np.float32, ndmin=2)
 
 
 def _normalised(rows: Array) -> Array:

@@ -12,6 +12,7 @@ from pyro_mmlda.data import processes
 from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData
+from pyro_mmlda.data.outliers import Usual
 from pyro_mmlda.data.schema import Kind, Schema, check_single_precision
 from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.data.structure import Structure, check_name
@@ -32,6 +33,7 @@ class TopicFit(Estimator):
         "structure_",
         "priors_",
         "weighting_",
+        "usual_",
         "row_lengths_",
         "n_rows_",
         "category_sizes_",
@@ -43,6 +45,7 @@ class TopicFit(Estimator):
     structure_: Structure
     priors_: Concentrations
     weighting_: Weights
+    usual_: Usual
     row_lengths_: dict[str, float]
     n_rows_: int
     category_sizes_: dict[str, Array]
@@ -78,8 +81,11 @@ class TopicFit(Estimator):
         self.priors_ = Concentrations.resolve(self.priors, self._default_priors, self.structure_)
         self.schema_ = Schema.of(data, {name: kinds[name] for name in self.structure_.widths})
         data = self.schema_.check_training(data)
-        check_single_precision(data, self.schema_, training=True)
         self.n_rows_ = len(data)
+        # Without weights the user asks for the exact posterior, wild rows and all.
+        self.usual_ = Usual({}) if self.weights is None else Usual.of(data, self.schema_)
+        data = self.usual_.tame(data, len(data))
+        check_single_precision(data, self.schema_, training=True)
         if len(data) < (most := max(self.structure_.n_categories.values())):
             warnings.warn(f"{len(data)} rows cannot fill {most} categories.", stacklevel=2)
         self.weighting_ = Weights.resolve(self.weights, data, self.schema_)
@@ -111,6 +117,13 @@ class TopicFit(Estimator):
     def _check(self, X: Any) -> MultimodalData:
         self._check_fitted()
         data = self.schema_.check(X)
+        check_single_precision(data, self.schema_, training=False)
+        return data
+
+    def _further_rows(self, X: Any) -> MultimodalData:
+        """Rows beyond the first ones that have a say in training."""
+        data = self.schema_.check(X)
+        data = self.usual_.tame(data, self.n_rows_ + len(data))
         check_single_precision(data, self.schema_, training=False)
         return data
 

@@ -1,15 +1,14 @@
 """Running Gibbs chains, and keeping their psi and phi in bounded memory."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
-from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.inference import interrupts
 from pyro_mmlda.inference.fold_in import log_likelihoods
 from pyro_mmlda.inference.gibbs import GibbsKernel
 from pyro_mmlda.inference.progress import progress_bar
@@ -62,8 +61,7 @@ def run_chains(
                     values[divmod(n_kept, n_draws)] = state[name]
                 n_kept += 1
     except KeyboardInterrupt:
-        message = f"Interrupted after {n_kept} draws. The model is usable, but not converged."
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        interrupts.answer(f"after {n_kept} draws")
     # Chains must be equally long: keep the whole ones, or else the part of the first.
     kept = {name: x[: max(1, n_kept // n_draws), : max(1, n_kept)] for name, x in stored.items()}
     fit = kept.pop(FIT)
@@ -81,6 +79,8 @@ def _states(
             kernel = GibbsKernel(model, dispersion=dispersion, n_threads=sampling.threads)
             kernel.setup(sampling.warmup, batch)
             for step in range(1, n_sweeps + 1):
+                if interrupts.is_requested():
+                    raise KeyboardInterrupt
                 kernel.sweeper.sweep()
                 bar.update()
                 warming = step <= sampling.warmup

@@ -7,6 +7,7 @@ from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.data.structure import positive_integer
 from pyro_mmlda.inference.isolation import numpy_generator
 from pyro_mmlda.inference.sweeps import Sweeper
 from pyro_mmlda.models.dirichlet import DirichletModel
@@ -27,7 +28,9 @@ class GibbsKernel(MCMCKernel):
         dispersion: float = 0.0,
         n_threads: int | None = None,
     ) -> None:
-        self.model, self.thinning = model, thinning
+        if not 0 <= dispersion <= 1:
+            raise ValueError(f"dispersion must be from 0 to 1, not {dispersion!r}.")
+        self.model, self.thinning = model, positive_integer("thinning", thinning)
         self.dispersion, self.n_threads = dispersion, n_threads
         self._initial_params: dict[str, Tensor] | None = None
 

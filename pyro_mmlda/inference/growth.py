@@ -9,7 +9,7 @@ from typing import Literal, Protocol, TypeAlias
 
 from torch import Tensor
 
-from pyro_mmlda.data.structure import check_name, positive_integer
+from pyro_mmlda.data.structure import check_name, positive_integer, refuse_unused
 from pyro_mmlda.inference.training import Record
 
 _LEAST_TOTAL_GAIN = 8.0
@@ -28,12 +28,20 @@ class Growth:
     patience: int = 4
     """How many proposals in a row may fail before growth ends."""
 
-    def check(self) -> None:
+    def check(self, grows_topics: bool, grows_categories: bool) -> None:
         check_name("growth.rule", self.rule, ["evidence", "elbo"])
         for name in "max_topics", "max_categories", "patience":
             positive_integer(f"growth.{name}", getattr(self, name))
         if not isinstance(self.gamma, Real) or not 0 <= self.gamma < 1:
             raise ValueError(f"growth.gamma must be at least 0 and below 1, not {self.gamma!r}.")
+        if self.rule != "elbo":
+            refuse_unused(self, ["gamma"], "it is the threshold of rule='elbo'")
+        if not grows_topics:
+            refuse_unused(self, ["rule", "max_topics"], "one concept has no topics above it")
+        if not grows_categories:
+            refuse_unused(self, ["max_categories"], "no number of categories is 'auto'")
+        if not grows_topics and not grows_categories:
+            refuse_unused(self, ["patience"], "this model has no number to find")
 
 
 @dataclass(frozen=True, eq=False)

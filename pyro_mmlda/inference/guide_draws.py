@@ -9,12 +9,14 @@ from torch import Tensor
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.inference.elbo import Program, trace_sites
 from pyro_mmlda.inference.importance import log_weights
+from pyro_mmlda.inference.isolation import in_turn
 from pyro_mmlda.inference.sampling import Draws
 
 GUIDE = "independent draws from a variational guide, not a Markov chain"
 _PARETO_DRAWS = 400
 
 
+@in_turn()
 @torch.no_grad()
 def draw_from_guide(model: Program, guide: Program, batch: Batch, n_draws: int = 200) -> Draws:
     """One "chain" of independent draws, so that nothing can pass for a sign of convergence."""

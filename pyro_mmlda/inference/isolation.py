@@ -1,13 +1,17 @@
-"""Keeping a fit apart from the global state of Pyro and PyTorch."""
+"""Keeping a call apart from other threads, and from the global state of Pyro and PyTorch."""
 
+import functools
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import pyro
 import torch
+from pyro.poutine import runtime
+from threadpoolctl import ThreadpoolController
 
 _NO_VALIDATION = {
     "validate_distributions_pyro": False,
@@ -15,6 +19,17 @@ _NO_VALIDATION = {
     "validate_infer": False,
     "validate_poutine": False,
 }
+_turn = threading.RLock()
+
+
+def _free_turn() -> None:
+    """A forked child lacks the thread whose turn it was, and would wait for it for ever."""
+    global _turn
+    _turn = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_turn)
 
 
 def resolve_seed(random_state: Any) -> int:
@@ -31,9 +46,14 @@ def resolve_device(device: str | torch.device) -> torch.device:
     if device == "auto":
         device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
     try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"device={device!r} is not available: {error}. Use 'auto'.") from None
+        probe = torch.zeros(1, dtype=torch.float64, device=device)
+        probe.item()
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise ValueError(
+            f"device={device!r} is not available, or cannot compute in float64, as Apple's MPS "
+            "cannot. Use 'auto', 'cpu' or a CUDA device."
+        ) from error
+    return probe.device
 
 
 @contextmanager
@@ -47,31 +67,72 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
+def one_thread() -> AbstractContextManager[Any]:
+    """For this thread alone. `torch.set_num_threads` would stick to any that began meanwhile."""
+    torch.get_num_threads()  # A thread's first call sets its number, and must come before ours.
+    return _thread_pools().limit(limits=1, user_api="openmp")
+
+
+_thread_pools = functools.cache(ThreadpoolController)
+
+
 @contextmanager
-def one_thread() -> Iterator[None]:
-    n_threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+def without_autocast() -> Iterator[None]:
+    with _autocast_off("cpu"), _autocast_off("cuda"):
         yield
-    finally:
-        torch.set_num_threads(n_threads)
+
+
+def _autocast_off(kind: str) -> AbstractContextManager[Any]:
+    # Entered only if needed, since it would show in the time of transforming one row.
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+
+
+@contextmanager
+def in_turn() -> Iterator[None]:
+    """Wait until no other thread runs a Pyro program of ours, then run in full precision.
+
+    Pyro's handlers and parameter store, and PyTorch's generator, belong to the whole process.
+    """
+    with _turn, without_autocast():
+        yield
 
 
 @contextmanager
 def isolated(seed: int, device: torch.device) -> Iterator[None]:
-    """Run seeded, with an empty parameter store and no validation, then restore everything."""
-    default_dtype = torch.get_default_dtype()
+    """Run seeded, as if Pyro and PyTorch had just been imported, then restore everything."""
     with (
+        in_turn(),
         seeded(seed, device),
         pyro.get_param_store().scope(),
         pyro.settings.context(**_NO_VALIDATION),
+        # Pyro has no public way to set the caller's handlers and plates aside, or to drop those
+        # that an interrupt has left half entered.
+        _emptied(runtime._PYRO_STACK),
+        _emptied(runtime._DIM_ALLOCATOR._stack),
         torch.inference_mode(False),
         torch.enable_grad(),
+        _default_dtype(torch.float32),
         # Entered only if needed, since it slows every operation.
         nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
     ):
-        torch.set_default_dtype(torch.float32)
-        try:
-            yield
-        finally:
-            torch.set_default_dtype(default_dtype)
+        yield
+
+
+@contextmanager
+def _emptied(stack: list[Any]) -> Iterator[None]:
+    earlier = stack.copy()
+    try:
+        stack.clear()
+        yield
+    finally:
+        stack[:] = earlier
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    earlier = torch.get_default_dtype()
+    try:
+        torch.set_default_dtype(dtype)
+        yield
+    finally:
+        torch.set_default_dtype(earlier)

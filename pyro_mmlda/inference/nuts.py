@@ -9,10 +9,12 @@ from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.inference.elbo import Program
+from pyro_mmlda.inference.isolation import in_turn
 from pyro_mmlda.inference.progress import progress_bar
 from pyro_mmlda.inference.sampling import Draws, Sampling
 
 
+@in_turn()
 def run_nuts(
     model: Program,
     batch: Batch,
@@ -20,7 +22,7 @@ def run_nuts(
     starts: Sequence[Mapping[str, Tensor]] = ({},),
 ) -> Draws:
     """Run the chains one after another. They take `starts` in turn; other sites start at random."""
-    sampling.check()
+    sampling.check_for_nuts()
     n_kept = sampling.draws * sampling.thinning
     kept = slice(sampling.thinning - 1, None, sampling.thinning)
     chains, divergences = [], torch.zeros(sampling.chains, n_kept, dtype=torch.bool)

@@ -27,16 +27,19 @@ class Optimiser:
         self.parameters: list[Tensor] = []
         self.state: list[tuple[Tensor, Tensor, Tensor]] = []
         """Each parameter's mean gradient, mean squared gradient and number of steps."""
+        self.in_store: list[str] = []
+        """The names of the parameters that only Pyro's store holds."""
         self._scales: list[float] = []
 
     def find_parameters(self, model: Program, guide: Program, batch: Batch) -> None:
         """Add those that are new. The others keep their state."""
         with torch.no_grad(), poutine.trace(param_only=True) as tracer:
             trace_sites(model, guide, batch)
-        scales = {site["value"].unconstrained(): 1.0 for site in tracer.trace.nodes.values()}
-        for program in model, guide:
-            if isinstance(program, nn.Module):
-                scales.update(_step_scales(program, 1.0))
+        stored = {name: site["value"].unconstrained() for name, site in tracer.trace.nodes.items()}
+        modules = [program for program in (model, guide) if isinstance(program, nn.Module)]
+        owned = dict(pair for module in modules for pair in _step_scales(module, 1.0))
+        self.in_store = [name for name, value in stored.items() if value not in owned]
+        scales = dict.fromkeys(stored.values(), 1.0) | owned
         known = set(self.parameters)
         for new in (p for p in scales if p.requires_grad and p not in known):
             n_steps = new.new_zeros((), dtype=torch.float32)

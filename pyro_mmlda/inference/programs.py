@@ -11,11 +11,14 @@ from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.data.multimodal import as_multimodal
 from pyro_mmlda.data.schema import Kind, Schema
+from pyro_mmlda.inference import interrupts
 from pyro_mmlda.inference.elbo import Program
+from pyro_mmlda.inference.isolation import in_turn
 from pyro_mmlda.inference.svi import SVILoop
 from pyro_mmlda.inference.training import Training
 
 
+@in_turn()
 def fit_svi(
     model: Program,
     guide: Program,
@@ -30,12 +33,14 @@ def fit_svi(
     As with stock Pyro, this uses the global generator and parameter store, and leaves it to the
     caller to put the parameters on `device` and, under `torchrun`, to seed every process alike.
     """
-    training.check()
+    training.check_without_concepts()
     batch_size = training.batch_size or 512
     processes.join(torch.device(device))
-    loop = SVILoop(model, guide, training)
+    loop = SVILoop(model, guide, training, keeps_store=True)
     held_out = None if validation is None else Epochs(_batcher(validation, device), batch_size)
-    loop.converge(Epochs(_batcher(X, device), batch_size), held_out)
+    epochs = Epochs(_batcher(X, device), batch_size)
+    with interrupts.as_request():
+        loop.converge(epochs, held_out)
     return pd.DataFrame(loop.history)
 
 

@@ -7,7 +7,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from pyro_mmlda.data.structure import positive_integer
+from pyro_mmlda.data.structure import positive_integer, refuse_unused
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,10 @@ class Sampling:
             positive_integer("sampling.threads", self.threads)
         if not isinstance(self.warmup, Integral) or self.warmup < 0:
             raise ValueError(f"sampling.warmup must be an integer from 0, not {self.warmup!r}.")
+
+    def check_for_nuts(self) -> None:
+        self.check()
+        refuse_unused(self, ["threads"], "NUTS takes its threads from torch.set_num_threads")
 
 
 @dataclass(frozen=True)

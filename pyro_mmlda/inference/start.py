@@ -19,6 +19,7 @@ from pyro_mmlda.models.categories import SMOOTHING, Categories
 from pyro_mmlda.models.priors import Concentrations
 
 SAMPLE_SIZE = SampleSize(least=1000, most=20_000, entries=16_000_000)
+CLASSES_ANCHOR = 0.2
 _PARTS_ANCHOR = 1.0
 """An encoder's rough proportions would blur the parts, so the tokens behind them count in full."""
 
@@ -100,7 +101,7 @@ class Start:
             variances = (
                 (x - self.members_of(modality) @ means / n_owners)[observed].square().mean(0)
             )
-        anchor = self._anchor(modality, priors.anchor)
+        anchor = self._per_sampled_row(modality, priors.anchor_of(modality))
         return Categories(means, sizes, variances, priors.beta[modality], anchor)
 
     def _totals(self, concept: str, modality: str) -> tuple[Tensor, Tensor]:
@@ -111,14 +112,23 @@ class Start:
         x, members = self.batch.values[modality], self.members[concept] * weights
         return members.sum(0), transposed_matmul(x, members).T.contiguous()
 
-    def _anchor(self, modality: str, share_of_all_rows: float) -> float:
+    def anchors(self) -> dict[str, float]:
+        """For each modality, the share of the start's tokens that counts in the prior."""
+
+        def anchor(owners: set[str]) -> float:
+            if owners & self.exact:
+                # Where the model is true its likelihood finds the categories, and anchors mislead.
+                return 0.0
+            return _PARTS_ANCHOR if owners & self.parts.keys() else CLASSES_ANCHOR
+
+        return {name: anchor(set(self.structure.owners(name))) for name in self.structure.widths}
+
+    def _per_sampled_row(self, modality: str, anchor: float) -> float:
         """How many times each sampled row counts in the prior."""
-        owners = set(self.structure.owners(modality))
-        if owners & self.exact:
-            # Where the model is true its likelihood finds the categories, and an anchor misleads.
-            return 0.0
-        anchor = float(share_of_all_rows / self.coverage[modality])
-        return max(anchor, _PARTS_ANCHOR) if owners & self.parts.keys() else anchor
+        coverage = float(self.coverage[modality])
+        if anchor and self.parts.keys() & set(self.structure.owners(modality)):
+            return max(anchor, CLASSES_ANCHOR / coverage)
+        return anchor / coverage
 
 
 def cluster_topics(members: Mapping[str, Tensor], n_topics: int) -> Tensor:

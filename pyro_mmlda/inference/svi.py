@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from sklearn.exceptions import ConvergenceWarning
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from pyro_mmlda.data import processes
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.epochs import Epochs
+from pyro_mmlda.inference import interrupts
 from pyro_mmlda.inference.elbo import Program, elbo_terms
 from pyro_mmlda.inference.gradients import (
     EPOCHS_THAT_REPAY_CAPTURE,
@@ -41,15 +42,21 @@ DEFAULTS = {
 }
 _SMALL_STEP = 200_000
 """With fewer parameters and batch entries than this, threads cost more than they save."""
-_STATE_VERSION = 2
-"""In the signature, so that a checkpoint with another layout is refused."""
+
+
+class State(NamedTuple):
+    """All that training needs to go on."""
+
+    position: dict[str, Any]
+    """Plain values, as JSON can hold them."""
+    tensors: list[Tensor]
 
 
 class Checkpoint(Protocol):
-    def load(self, signature: str) -> dict[str, Any] | None:
+    def load(self, signature: str) -> State | None:
         """The last state saved under this signature, if there is one."""
 
-    def offer(self, signature: str, state: Callable[[], dict[str, Any]], last: bool) -> None:
+    def offer(self, signature: str, state: Callable[[], State], last: bool) -> None:
         """Save the state now, if it is time to."""
 
 
@@ -66,6 +73,7 @@ class SVILoop:
     """Trains any Pyro model and guide that are called with a `Batch`, in one or more stages.
 
     `traceable` programs take the same path in every step, so a long run may replay a trace.
+    `keeps_store` says that Pyro's parameter store outlasts training.
     """
 
     def __init__(
@@ -75,8 +83,9 @@ class SVILoop:
         training: Training,
         traceable: bool = False,
         checkpoint: Checkpoint | None = None,
+        keeps_store: bool = False,
     ) -> None:
-        self.model, self.guide = model, guide
+        self.model, self.guide, self.keeps_store = model, guide, keeps_store
         options: Any = training.with_defaults(**DEFAULTS)
         self.training = options
         self.traceable, self.checkpoint = traceable, checkpoint
@@ -96,6 +105,10 @@ class SVILoop:
     def converge(self, epochs: Epochs, validation: Epochs | None = None) -> None:
         """Train until the loss levels off. With `validation`, keep the epoch that is best on it."""
         options = self.training
+        if options.capture and epochs.kept is None:
+            raise ValueError(
+                "training.capture cannot be True, since this data is too large to keep as batches."
+            )
         tolerance = float(options.tolerance) if options.early_stopping else None
         last_step = int(options.max_epochs) * len(epochs)
         stage = _Stage(
@@ -133,6 +146,11 @@ class SVILoop:
             return
         with seeded(self._seed, epochs.batcher.device):
             self.optimiser.find_parameters(self.model, self.guide, next(iter(epochs)))
+        if self.optimiser.in_store and not self.keeps_store:
+            raise ValueError(
+                f"What pyro.param({self.optimiser.in_store[0]!r}) learns would be lost, since an "
+                "estimator does not keep Pyro's store. Make it an nn.Parameter of your module."
+            )
         signature = (
             self._signature(epochs, validation) if checkpoint or processes.count() > 1 else ""
         )
@@ -156,9 +174,11 @@ class SVILoop:
                     if self.training.callbacks:
                         stops = [bool(call(dict(record))) for call in self.training.callbacks]
                         self.stopped = any(processes.gather(any(stops)))
+                    if any(processes.gather(interrupts.is_requested())):
+                        raise KeyboardInterrupt
         except KeyboardInterrupt:
             self.stopped = True
-            _warn(f"Interrupted at step {self.n_steps}. The model is usable, but not converged.")
+            interrupts.answer(f"at step {self.n_steps}")
         finally:
             self._set_training_mode(False)
             # The next stage may have other topics, and so needs its own traces.
@@ -196,6 +216,9 @@ class SVILoop:
         return record
 
     def _step(self, stage: _Stage, batch: Batch, replaying: bool) -> Gradients:
+        # Several processes stop only between epochs, where they can agree to.
+        if self.n_steps and processes.count() == 1 and interrupts.is_requested():
+            raise KeyboardInterrupt
         compute = partial(gradients, self.model, self.guide, batch, self.optimiser.parameters)
         if replaying and id(batch) not in self._replays:
             with seeded(0, batch.rows.device):
@@ -225,27 +248,30 @@ class SVILoop:
         sizes = self._seed, len(epochs.batcher), epochs.batcher.n_entries(), processes.count()
         held_out = None if validation is None else self.evaluate(validation)
         fingerprint = hashlib.sha256(
-            repr((_STATE_VERSION, options, sizes, epochs.batcher.weights, held_out)).encode()
+            repr((options, sizes, epochs.batcher.weights, held_out)).encode()
         )
         for tensor in self._tensors():
             fingerprint.update(tensor.cpu().numpy().tobytes())
         return fingerprint.hexdigest()
 
-    def _state(self, stage: _Stage) -> dict[str, Any]:
-        return {
-            "stage": asdict(stage),
-            "tensors": self._tensors(),
-            "adam": self.optimiser.state,
-            "position": (self.n_steps, self.n_epochs, self.history),
+    def _state(self, stage: _Stage) -> State:
+        position = {
+            "stage": asdict(replace(stage, best_tensors=[])),
+            "loop": (self.n_steps, self.n_epochs, self.history),
         }
+        return State(position, self._tensors_with_moments() + stage.best_tensors)
 
-    def _restore(self, stage: _Stage, state: dict[str, Any]) -> None:
-        vars(stage).update(state["stage"], schedule=Schedule(**state["stage"]["schedule"]))
-        self._set_tensors(state["tensors"])
-        for own, saved in zip(self.optimiser.state, state["adam"], strict=True):
-            for tensor, value in zip(own, saved, strict=True):
-                tensor.copy_(value)
-        self.n_steps, self.n_epochs, self.history[:] = state["position"]
+    def _restore(self, stage: _Stage, state: State) -> None:
+        saved, own = state.position["stage"], self._tensors_with_moments()
+        for tensor, value in zip(own, state.tensors, strict=False):
+            tensor.copy_(value)
+        vars(stage).update(
+            saved, schedule=Schedule(**saved["schedule"]), best_tensors=state.tensors[len(own) :]
+        )
+        self.n_steps, self.n_epochs, self.history[:] = state.position["loop"]
+
+    def _tensors_with_moments(self) -> list[Tensor]:
+        return [*self._tensors(), *itertools.chain(*self.optimiser.state)]
 
     def _modules(self) -> list[nn.Module]:
         return [program for program in (self.model, self.guide) if isinstance(program, nn.Module)]

@@ -16,6 +16,7 @@ from scipy import sparse
 from pyro_mmlda.data.batch import Batch, as_scipy
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.slices import even_slices
+from pyro_mmlda.inference import interrupts
 from pyro_mmlda.kernels.assignments import assign
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.dirichlet import DirichletModel
@@ -116,11 +117,13 @@ class Sweeper:
                 block.sweep(self.columns, counts)
             return counts
 
-        if self.n_threads == 1:
-            return work(self.blocks)
-        shares = [self.blocks[first :: self.n_threads] for first in range(self.n_threads)]
-        with ThreadPoolExecutor(self.n_threads) as pool:
-            counted = list(pool.map(work, shares))
+        # Numba runs Python code to unpack a generator, and crashes if that code raises.
+        with interrupts.held_back():
+            if self.n_threads == 1:
+                return work(self.blocks)
+            shares = [self.blocks[first :: self.n_threads] for first in range(self.n_threads)]
+            with ThreadPoolExecutor(self.n_threads) as pool:
+                counted = list(pool.map(work, shares))
         return {name: np.sum([counts[name] for counts in counted], 0) for name in self.columns}
 
     def settle(self) -> None:

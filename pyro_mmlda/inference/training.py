@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
+from pyro_mmlda.data.structure import refuse_unused
+
 Record: TypeAlias = dict[str, Any]
 """One row of `history_`."""
 
@@ -24,9 +26,9 @@ class Training:
     """The steps, rounded up to two or more epochs, over which the loss is averaged for that."""
     tolerance: float | None = None
     """The least fall of that average, in nats a row, which keeps training going."""
-    pretraining_steps: int = 20
+    pretraining_steps: int | None = None
     """For topic models: steps in which each concept learns alone, before topics are added."""
-    hiding: float = 0.1
+    hiding: float | None = None
     """For topic models: the chance that a row's modality is hidden from the guide, yet scored."""
     capture: bool | None = None
     """Whether to replay a trace of the step. None does so for built-in models in long runs."""
@@ -47,6 +49,17 @@ class Training:
                 raise ValueError(f"training.{name} must be {rule}, not {value!r}.")
         if callable(self.callbacks) or not all(map(callable, self.callbacks)):
             raise ValueError(f"training.callbacks must list functions, not {self.callbacks!r}.")
+        for name in "early_stopping", "capture", "progress":
+            if getattr(self, name) not in (True, False, getattr(Training, name)):
+                raise ValueError(f"training.{name} must be a bool, not {getattr(self, name)!r}.")
+        if not self.early_stopping:
+            refuse_unused(self, ["patience", "tolerance"], "early_stopping is False")
+
+    def check_without_concepts(self) -> None:
+        """For any program but a topic model."""
+        self.check()
+        asked = [name for name in ("pretraining_steps", "hiding") if getattr(self, name)]
+        refuse_unused(self, asked, "it is for topic models")
 
 
 _COUNT = Integral, 1, math.inf, "a positive integer"

@@ -1,12 +1,12 @@
 """Drawing the assignments of tokens, which is the inner loop of the Gibbs sampler."""
 
-import numba
 import numpy as np
 
 from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.kernels.compiling import kernel
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@kernel
 def assign(
     offsets: Array,
     columns: Array,

@@ -5,10 +5,10 @@ in many dimensions. Moving one centre elsewhere, and keeping the move if it help
 and split clusters far sooner than restarting does.
 """
 
-import numba
 import numpy as np
 
 from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.kernels.compiling import kernel
 
 _MAX_SWAPS = 120
 _MAX_PASSES = 30
@@ -34,7 +34,7 @@ def find_centres(points: Array, n_clusters: int, rng: np.random.Generator) -> Ar
     return centres
 
 
-@numba.njit(cache=True, fastmath=True, nogil=True)
+@kernel
 def _settle(points: Array, centres: Array, errors: Array) -> int:
     """Improve `centres` in place, fill in each point's squared error, and count the passes."""
     n_points, n_clusters = len(points), len(centres)
@@ -70,7 +70,7 @@ def _settle(points: Array, centres: Array, errors: Array) -> int:
     return passes
 
 
-@numba.njit(fastmath=True)
+@kernel
 def _move(point: Array, sign: float, centres: Array, sizes: Array, cluster: int) -> None:
     """Add a point to a cluster's running mean, or take it out."""
     sizes[cluster] += sign
@@ -79,7 +79,7 @@ def _move(point: Array, sign: float, centres: Array, sizes: Array, cluster: int)
         centres[cluster, dim] += share * (point[dim] - centres[cluster, dim])
 
 
-@numba.njit(fastmath=True)
+@kernel
 def _distance(a: Array, b: Array) -> np.float32:
     total = np.float32(0)
     for dim in range(len(a)):

@@ -84,11 +84,15 @@ def _weighted_sums(offsets: Tensor, indexes: Tensor, weights: Tensor, matrix: Te
 
 def _products_at(offsets: Tensor, columns: Tensor, left: Tensor, right: Tensor) -> Tensor:
     shape = len(left), len(right)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # "CSR is in beta"
-        pattern = torch.sparse_csr_tensor(
-            offsets, columns, left.new_zeros(len(columns)), shape, check_invariants=False
-        )
+    pattern = torch.sparse_csr_tensor(
+        offsets, columns, left.new_zeros(len(columns)), shape, check_invariants=False
+    )
     return torch.sparse.sampled_addmm(pattern, left.contiguous(), right.T, beta=0.0).values()
+
+
+# PyTorch says once in a process that CSR is in beta. Silencing every call would not be thread-safe.
+with warnings.catch_warnings(action="ignore", category=UserWarning), torch.device("cpu"):
+    _products_at(torch.tensor([0, 1]), torch.tensor([0]), torch.ones(1, 1), torch.ones(1, 1))
 
 
 # As an operator with a shape rule it stays one node of a trace, which sparse tensors would break.

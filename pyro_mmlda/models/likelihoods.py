@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping
 from functools import reduce
-from typing import TypeAlias
+from typing import TypeAlias, get_args
 
 import pyro.distributions as dist
 import torch
@@ -135,6 +135,8 @@ def resolve_likelihoods(option: LikelihoodsOption, names: Iterable[str]) -> dict
         check_name("modality in likelihoods", name, names)
         if not isinstance(choice, Likelihood):
             check_name("likelihood (or give a Likelihood instance)", choice, BUILT_IN)
+        else:
+            check_name(f"kind of the likelihood of {name!r}", choice.kind, get_args(Kind))
     choices = {name: chosen.get(name, "mixture") for name in names}
     return {
         name: BUILT_IN[choice]() if isinstance(choice, str) else copy.deepcopy(choice)

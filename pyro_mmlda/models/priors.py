@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
-from pyro_mmlda.data.structure import Structure, check_name
+from pyro_mmlda.data.structure import Structure, check_name, refuse_unused
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Concentrations:
     alpha: float
     alpha_c: dict[str, float]
     beta: dict[str, float]
-    anchor: float
+    anchor: float | dict[str, float]
+    """By modality only where the data has chosen differently for them."""
 
     @classmethod
     def resolve(cls, priors: Priors, defaults: Priors, structure: Structure) -> "Concentrations":
@@ -53,12 +54,21 @@ class Concentrations:
                 check_name(f"key of priors.{field}", name, names)
             return {name: number(field, given.get(name)) for name in names}
 
+        if structure.n_topics is None:
+            refuse_unused(priors, ["alpha_c"], "there are no topics; a flat model takes alpha")
         return cls(
             number("alpha", priors.alpha),
             by_name("alpha_c", structure.members),
             by_name("beta", structure.widths),
             number("anchor", priors.anchor),
         )
+
+    def with_anchors(self, anchors: Mapping[str, float]) -> "Concentrations":
+        distinct = set(anchors.values())
+        return replace(self, anchor=distinct.pop() if len(distinct) == 1 else dict(anchors))
+
+    def anchor_of(self, modality: str) -> float:
+        return self.anchor[modality] if isinstance(self.anchor, dict) else self.anchor
 
 
 def normal_scale(alpha: float, size: int) -> float:

@@ -1,7 +1,7 @@
 """The upper layer of RSB-mMLDA: recurrent stick-breaking (section 3.2 of Aoki et al.)."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,8 @@ from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.models.priors import Concentrations
 from pyro_mmlda.models.topics import WINNING_LOGIT, Topics
 
+STANDARD_ALPHA = 0.5
+"""The concentration at which z is the paper's standard normal."""
 _STATE_SIZE = 16
 _FIRST_SHARPNESS = 2.0
 _YIELDING_LOGIT = -2.0
@@ -37,21 +39,20 @@ class Unrolled(nn.Module):
 
     def __init__(self, n_outputs: int) -> None:
         super().__init__()
-        self.rnn = nn.RNN(1, _STATE_SIZE)
+        # Plain operations, since cuDNN's RNN can be neither traced nor captured.
+        self.cell = nn.Linear(_STATE_SIZE, _STATE_SIZE)
         self.readout = nn.Parameter(torch.zeros(_STATE_SIZE, n_outputs))
         self.offsets = nn.ParameterList()
-
-    def train(self, mode: bool = True) -> Self:
-        # The modes do not differ here, and cuDNN has no backward pass in the other one.
-        return super().train(True)
 
     def add_slot(self) -> None:
         self.offsets.append(torch.zeros_like(self.readout[0]))
 
     def forward(self, slots: Sequence[int]) -> Tensor:
-        states, _ = self.rnn(self.readout.new_zeros(slots[-1] + 1, 1))
-        if len(slots) < len(states):
-            states = torch.stack([states[slot] for slot in slots])
+        weight, bias = self.cell.weight, self.cell.bias
+        unrolled = [bias.tanh()]
+        for _ in range(slots[-1]):
+            unrolled.append(torch.addmv(bias, weight, unrolled[-1]).tanh())
+        states = torch.stack([unrolled[slot] for slot in slots])
         offsets = list(self.offsets.parameters())
         return torch.addmm(torch.stack([offsets[slot] for slot in slots]), states, self.readout)
 
@@ -64,11 +65,9 @@ class Unrolled(nn.Module):
 class StickTopics(Topics):
     """`eta_k = sigmoid(h_k . z)` with `h_k` from one RNN, and each topic's links from another."""
 
-    prior_scale = 1.0
-
     def __init__(self, n_latents: int, structure: Structure, priors: Concentrations) -> None:
         super().__init__(structure, priors)
-        self.n_latents = n_latents
+        self.n_latents, self.prior_scale = n_latents, math.sqrt(STANDARD_ALPHA / priors.alpha)
         self.sticks, self.links = Unrolled(n_latents), Unrolled(sum(self.sizes.values()))
         self.slots: list[int] = []
         """The RNN step of each live topic. A topic keeps its slot when another is removed."""
