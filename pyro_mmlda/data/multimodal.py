@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from pyro_mmlda.data.labels import shared_index
 from pyro_mmlda.data.matrices import (
     Array,
     Matrix,
@@ -51,7 +52,7 @@ class MultimodalData:
         _check_row_counts(self.matrices)
         frames = {name: x for name, x in sources.items() if isinstance(x, pd.DataFrame)}
         self.columns = {name: frame.columns for name, frame in frames.items()}
-        self.index = _shared_index(
+        self.index = shared_index(
             {f"modality {name!r}": frame.index for name, frame in frames.items()}
             | {f"observed[{n!r}]": m.index for n, m in masks.items() if isinstance(m, pd.Series)}
         )
@@ -75,7 +76,7 @@ class MultimodalData:
         if isinstance(rows, str):
             raise TypeError(f"Indexing selects rows. For a modality use data.matrices[{rows!r}].")
         if isinstance(rows, pd.Series) and rows.dtype == bool and self.index is not None:
-            _shared_index({"the data": self.index, "the mask": rows.index})
+            shared_index({"the data": self.index, "the mask": rows.index})
         if not (isinstance(rows, np.ndarray) and rows.dtype.kind == "i" and rows.ndim == 1):
             rows = np.atleast_1d(np.arange(len(self))[rows])
         part = copy.copy(self)
@@ -144,24 +145,6 @@ def _check_row_counts(matrices: Mapping[str, Matrix]) -> None:
             f"The modalities have unequal row counts: {counts}. Each needs one row per sample; "
             "fill a row with NaN where a modality is missing."
         )
-
-
-def _shared_index(indexes: Mapping[str, pd.Index]) -> pd.Index | None:
-    """Rows are never reordered, since results are plain arrays whose order must be evident."""
-    if not indexes:
-        return None
-    (first_name, first), *others = indexes.items()
-    for name, index in others:
-        if not index.equals(first):
-            pairs = enumerate(zip(index, first, strict=False))
-            row, (found, expected) = next(
-                (pair for pair in pairs if pair[1][0] != pair[1][1]), (0, (index, first))
-            )
-            raise ValueError(
-                f"Row {row} is labelled {found!r} in {name} but {expected!r} in {first_name}. "
-                "Put the rows in one order with reindex, or drop the labels with to_numpy."
-            )
-    return first
 
 
 def _clear_missing(name: str, matrix: Matrix, mask: Any) -> tuple[Matrix, Array]:

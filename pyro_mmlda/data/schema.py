@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-import pandas as pd
 
+from pyro_mmlda.data.labels import column_order
 from pyro_mmlda.data.matrices import Matrix, dense, refuse_values, row_totals, value_range
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.structure import check_name
@@ -77,18 +77,12 @@ class Schema:
             )
 
     def _align_columns(self, name: str, data: MultimodalData) -> None:
-        labels, expected = [str(label) for label in data.columns[name]], self.columns[name]
-        if labels == expected:
-            return
-        if set(labels) != set(expected) or len(set(labels)) < len(labels):
-            column = next(i for i, label in enumerate(labels) if label != expected[i])
-            raise ValueError(
-                f"Column {column} of modality {name!r} is labelled {labels[column]!r}, but was "
-                f"{expected[column]!r} in the fit. Use the same labels, or drop them with to_numpy."
-            )
-        order = pd.Index(labels).get_indexer(pd.Index(expected))
-        data.matrices[name] = data.matrices[name][:, order]
-        data.columns[name] = data.columns[name][order]
+        order = column_order(
+            data.columns[name], self.columns[name], f"modality {name!r}", "the fit"
+        )
+        if order is not None:
+            data.matrices[name] = data.matrices[name][:, order]
+            data.columns[name] = data.columns[name][order]
 
 
 def _check_counts(name: str, matrix: Matrix) -> None:
