@@ -8,6 +8,8 @@ from scipy import sparse
 from scipy.optimize import linear_sum_assignment
 from sklearn.metrics.cluster import contingency_matrix, normalized_mutual_info_score
 
+from pyro_mmlda.data.labelled_array import columns_of
+from pyro_mmlda.data.labels import column_order, index_of, one_per_row, refuse_missing
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import BARE_MODALITY, MultimodalData
 from pyro_mmlda.data.structure import positive_integer
@@ -19,7 +21,7 @@ def matched_accuracy(labels: Any, categories: Any) -> float:
     >>> matched_accuracy(["a", "a", "b", "b"], [1, 1, 0, 1])
     0.75
     """
-    table = contingency_matrix(*paired(labels, categories))
+    table = contingency_matrix(*_numbered(labels, categories))
     return float(table[linear_sum_assignment(table, maximize=True)].sum() / table.sum())
 
 
@@ -29,14 +31,15 @@ def nmi(labels: Any, categories: Any) -> float:
     >>> nmi(["a", "a", "b", "b"], [1, 1, 0, 0])
     1.0
     """
-    return float(normalized_mutual_info_score(*paired(labels, categories)))
+    return float(normalized_mutual_info_score(*_numbered(labels, categories)))
 
 
 def topic_coherence(components: Any, counts: Any, n_top: int = 10) -> Array:
     """For each category, the mean NPMI of the pairs among its `n_top` features.
 
     It is 1 where they always share a row of `counts`, 0 where they are independent, and -1 where
-    they never meet. Empty and missing rows are left out.
+    they never meet. Empty and missing rows are left out. A DataFrame of `counts` is aligned with
+    `components` that have labels: a DataFrame, or those of a fit on one.
     """
     matrix = MultimodalData({BARE_MODALITY: counts}).matrices[BARE_MODALITY]
     top = top_columns(components, n_top)
@@ -45,6 +48,10 @@ def topic_coherence(components: Any, counts: Any, n_top: int = 10) -> Array:
             f"Coherence needs two or more top features, and the same features in components "
             f"{np.shape(components)} as in counts {matrix.shape}."
         )
+    labels, expected = columns_of(counts), columns_of(components)
+    if labels is not None and expected is not None:
+        order = column_order(labels, expected, "counts", "components")
+        top = top if order is None else order[top]
     present = sparse.csc_array(matrix > 0)
     if not (n_rows := int(np.count_nonzero(present.sum(axis=1)))):
         raise ValueError("counts has no row with anything in it.")
@@ -61,23 +68,30 @@ def topic_diversity(components: Any, n_top: int = 25) -> float:
     return len(np.unique(top)) / top.size
 
 
-def top_columns(scores: Any, n_top: int) -> Array:
+def top_columns(components: Any, n_top: int) -> Array:
     """Each row's columns with the highest scores, best first."""
-    order = np.argsort(-np.asarray(scores, dtype=float), axis=1, kind="stable")
-    return order[:, : positive_integer("n_top", n_top)]
+    scores = np.asarray(components, dtype=float)
+    if scores.ndim != 2 or not scores.size:
+        raise ValueError(f"components must be (categories, features), not shape {scores.shape}.")
+    if (unknown := np.isnan(scores).any(1)).any():
+        raise ValueError(f"Category {unknown.argmax()} of components holds NaN. Leave it out.")
+    return np.argsort(-scores, axis=1, kind="stable")[:, : positive_integer("n_top", n_top)]
 
 
 def paired(labels: Any, categories: Any) -> tuple[Array, Array]:
-    """Both as arrays, checked to have one value for each row."""
-    labels, categories = np.asarray(labels), np.asarray(categories)
-    if labels.ndim != 1 or labels.shape != categories.shape or not len(labels):
-        raise ValueError(
-            f"Give one label and one category for each row, not shapes {labels.shape} and "
-            f"{categories.shape}."
-        )
-    if (unknown := pd.isna(labels)).any():
-        raise ValueError(f"Row {unknown.argmax()} has no label. Leave such rows out.")
-    return labels, categories
+    """Both as arrays, checked to have one value for each of the same rows."""
+    truth = np.asarray(labels)
+    if truth.ndim != 1 or not len(truth):
+        raise ValueError(f"labels must have one value for each row, not shape {truth.shape}.")
+    found = one_per_row("categories", categories, "labels", len(truth), index_of(labels))
+    refuse_missing("labels", truth)
+    refuse_missing("categories", found)
+    return truth, found
+
+
+def _numbered(labels: Any, categories: Any) -> list[Array]:
+    """scikit-learn sorts the values, which fails on a mixture of numbers and text."""
+    return [pd.factorize(values)[0] for values in paired(labels, categories)]
 
 
 def _mean_npmi(present: sparse.csc_array, n_rows: int) -> float:

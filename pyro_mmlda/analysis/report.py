@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from html import escape
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -15,11 +14,15 @@ import pandas as pd
 from pyro_mmlda.analysis import plots
 from pyro_mmlda.analysis.fit import Fit
 from pyro_mmlda.analysis.metrics import matched_accuracy, nmi
+from pyro_mmlda.analysis.plots.canvas import in_turn
 from pyro_mmlda.analysis.plots.history import growth_decisions
 from pyro_mmlda.analysis.plots.spaces import MIN_TSNE_ROWS
 from pyro_mmlda.analysis.summary import summarize
+from pyro_mmlda.data.labels import index_of, one_per_row, refuse_missing, shared_index
+from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.structure import check_name
+from pyro_mmlda.io.atomic import write_atomically
 
 TOPIC = "topic"
 """The key of the upper layer's labels, beside the concepts' names."""
@@ -49,6 +52,7 @@ img {{ max-width: 100%; }}
 """
 
 
+@in_turn()
 def write_report(
     fit: Fit,
     X: Any,
@@ -61,9 +65,8 @@ def write_report(
     `labels` holds known classes of the rows of `X`, under a concept's name or "topic". They add
     accuracies and confusion matrices, and those of the topics colour the t-SNE.
     """
-    data, known = as_multimodal(X), {} if labels is None else dict(labels)
-    for name in known:
-        check_name("key of labels", name, [*fit.structure_.members, TOPIC])
+    data = as_multimodal(X)
+    known = {} if labels is None else _checked_labels(fit, data, labels)
     sections = (
         *_overview(fit),
         *_agreement(fit, data, known),
@@ -72,7 +75,26 @@ def write_report(
         *_training(fit),
     )
     page = _PAGE.format(title=escape(f"{type(fit).__name__} report"), body="\n".join(sections))
-    Path(path).write_text(page, encoding="utf-8")
+    write_atomically(path, page.encode())
+
+
+def _checked_labels(fit: Fit, data: MultimodalData, labels: Any) -> dict[str, Array]:
+    keys = [*fit.structure_.members, TOPIC]
+    if not isinstance(labels, Mapping | pd.DataFrame):
+        raise ValueError(f"labels must be a dict or a DataFrame, with keys from {keys}.")
+    if TOPIC in labels and TOPIC in fit.structure_.members and fit.structure_.n_topics:
+        raise ValueError(
+            f"labels[{TOPIC!r}] could mean the topics or the concept of that name. Rename the "
+            "concept, or leave those labels out."
+        )
+    checked = {}
+    for key, values in labels.items():
+        check_name("key of labels", key, keys)
+        checked[key] = one_per_row(f"labels[{key!r}]", values, "X", len(data), data.index)
+        refuse_missing(f"labels[{key!r}]", checked[key])
+    # Even if X has no row labels, those of two Series must agree.
+    shared_index({f"labels[{key!r}]": index_of(values) for key, values in labels.items()})
+    return checked
 
 
 def _overview(fit: Fit) -> Iterator[str]:

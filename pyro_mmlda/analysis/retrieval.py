@@ -46,7 +46,9 @@ class Index:
             raise ValueError(
                 f"Row {present.argmin()} of the query has no observed view. Give it one or drop it."
             )
-        found = [self._nearest(block, k) for block in _directions(vectors).split(_QUERY_BLOCK)]
+        blocks = _directions(vectors).split(_QUERY_BLOCK)
+        with torch.autocast("cpu", enabled=False):  # Half precision would change the ranking.
+            found = [self._nearest(block, k) for block in blocks]
         scores, positions = (torch.cat(parts).numpy() for parts in zip(*found, strict=True))
         return Matches(self._ids[positions], scores.clip(-1, 1))
 

@@ -1,18 +1,28 @@
 """The dict behind `components_`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pyro_mmlda.data.labelled_array import with_labels
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.structure import Structure
 
 
 class Components(dict[str | tuple[str, str], Array]):
-    """Keyed by modality, or by `(concept, modality)`, which a shared modality needs."""
+    """Keyed by modality, or by `(concept, modality)`, which a shared modality needs.
 
-    def __init__(self, structure: Structure, matrices: Mapping[str, Array]) -> None:
+    Each matrix carries its modality's `columns`, by which `topic_coherence` aligns a DataFrame.
+    """
+
+    def __init__(
+        self,
+        structure: Structure,
+        matrices: Mapping[str, Array],
+        columns: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        labelled = {name: with_labels(x, (columns or {}).get(name)) for name, x in matrices.items()}
         self._pairs = {
-            (concept, name): matrices[name][structure.category_slice(concept, name)]
+            (concept, name): labelled[name][structure.category_slice(concept, name)]
             for concept, names in structure.members.items()
             for name in names
         }

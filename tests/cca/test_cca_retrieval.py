@@ -1,7 +1,11 @@
 """Search against brute force, and the metrics against scikit-learn and NumPy."""
 
+from contextlib import contextmanager
+
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 from sklearn.metrics import average_precision_score
 from sklearn.metrics.pairwise import cosine_similarity
 from torch.overrides import TorchFunctionMode
@@ -92,7 +96,7 @@ def test_short_rankings_and_absent_classes():
     assert recall_at_k([[4, 2, 0], [1, 3, 5]], 2, partners=[2, 5]) == 0.5
     with pytest.raises(ValueError, match="k=4 exceeds the 3"):
         recall_at_k([[4, 2, 0]], 4)
-    with pytest.raises(ValueError, match="1 queries"):
+    with pytest.raises(ValueError, match="each of the 1 rows of ids"):
         mean_average_precision([[0, 1]], ["x", "y"], ["x", "y"])
 
 
@@ -101,3 +105,64 @@ def test_correlations_use_the_rows_that_a_pair_shares(X):
     pairs = [("a", "b", seen), ("a", "c", seen), ("b", "c", slice(None))]
     expected = [np.corrcoef(X[p][rows].T, X[q][rows].T).diagonal(6) for p, q, rows in pairs]
     np.testing.assert_allclose(component_correlations(X, {"a": seen}), np.mean(expected, 0))
+
+
+def test_correlations_align_columns_and_leave_out_missing_rows(X):
+    seen = np.arange(150) < 90
+    expected = component_correlations(X, {"a": seen})
+    frames = {name: pd.DataFrame(x, columns=list("uvwxyz")) for name, x in X.items()}
+    frames["a"].iloc[90:] = np.nan
+    frames["b"] = frames["b"][list("wxyzuv")]
+    np.testing.assert_allclose(component_correlations(frames), expected)
+
+
+def test_correlations_refuse_what_they_would_misread(X):
+    frames, seen = {name: pd.DataFrame(x) for name, x in X.items()}, np.arange(150) < 90
+    for variates, observed, message in [
+        (frames | {"b": frames["b"][::-1]}, None, "Row 0 is labelled 149"),
+        (frames, {"a": pd.Series(seen)[::-1]}, "Row 0 is labelled 149"),
+        (frames | {"b": frames["b"].add_prefix("z")}, None, "Column 0 of view 'b'"),
+        (X, {"d": seen}, "Unknown modality in observed: 'd'"),
+        (X, {"a": np.arange(150)}, "must be 150 booleans"),
+        (X | {"a": np.where(np.eye(150, 6), np.nan, X["a"])}, None, "nan at row 0, column 0"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            component_correlations(variates, observed)
+
+
+def test_rankings_may_be_frames_or_objects_whose_rows_agree():
+    ids, partners = pd.DataFrame([[0, 1], [1, 0]], ["p", "q"]), pd.Series([0, 1], ["p", "q"])
+    assert recall_at_k(ids.astype(object), 1, partners.astype(object)) == 1
+    assert mean_average_precision(ids.astype("Int64"), partners > 0, [False, True]) == 1
+    for measure, message in [
+        (lambda: recall_at_k(ids, 1, partners[::-1]), "'q' in partners but 'p' in ids"),
+        (lambda: mean_average_precision(ids, partners[::-1], [0, 1]), "'q' in query_labels"),
+        (lambda: recall_at_k(ids, 1, ["p", "q"]), "partners must be .* positions"),
+        (lambda: mean_average_precision(ids, [0, 1], [0, np.nan]), "Row 1 of gallery_labels"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            measure()
+
+
+@contextmanager
+def double_by_default():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [lambda: torch.autocast("cpu"), double_by_default, lambda: torch.device("meta")],
+    ids=["autocast", "float64", "meta"],
+)
+def test_pytorchs_settings_change_neither_search_nor_correlations(X, setting):
+    def results():
+        index = retrieval.Index(lambda x: (x, np.ones(len(x), bool)), X["a"])
+        return *index.search(X["b"]), component_correlations(X)
+
+    with setting():
+        found = results()
+    np.testing.assert_equal(found, results())

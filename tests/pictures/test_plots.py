@@ -89,5 +89,32 @@ def test_variates_pair_one_component_of_two_views(ax):
     a, b, c = np.random.default_rng(0).normal(size=(3, 20, 2))
     plots.plot_variates({"a": a, "b": b, "c": c}, views=["c", "a"], component=1, ax=ax)
     np.testing.assert_array_equal(ax.collections[0].get_offsets(), np.c_[c[:, 1], a[:, 1]])
-    with pytest.raises(ValueError, match="one label for each of the 20 rows"):
+    with pytest.raises(ValueError, match="one value for each of the 20 rows"):
         plots.plot_variates({"a": a, "b": b}, labels=[0, 1], ax=ax)
+
+
+def test_labels_of_rows_in_another_order_are_refused(fit, scenes, ax):
+    X, labels = scenes[0], pd.Series(scenes[1])
+    variates = {"a": X["<b>words"], "b": X["<b>words"]}
+    for draw in (
+        lambda: plots.plot_confusion(labels, labels[::-1], ax=ax),
+        lambda: plots.plot_topic_space(fit, X, labels[::-1], ax=ax),
+        lambda: plots.plot_variates(variates, labels[::-1], ax=ax),
+        lambda: plots.plot_variates(variates | {"b": variates["b"][::-1]}, ax=ax),
+    ):
+        with pytest.raises(ValueError, match="Row 0 is labelled 59 in"):
+            draw()
+
+
+def test_variates_are_aligned_and_missing_rows_left_out(ax):
+    a, b = (pd.DataFrame(x, columns=["u", "v"]) for x in np.arange(16.0).reshape(2, 4, 2))
+    b.iloc[1] = np.nan
+    plots.plot_variates({"a": a, "b": b[["v", "u"]]}, labels=list("xxyx"), ax=ax)
+    drawn = [points.get_offsets().tolist() for points in ax.collections]
+    assert drawn == [[[0, 8], [6, 14]], [[4, 12]]]
+
+
+def test_an_unseeded_topic_space_leaves_the_global_generator_alone(fit, scenes, ax):
+    before = np.random.get_state()  # noqa: NPY002
+    plots.plot_topic_space(fit, scenes[0], max_rows=5, random_state=None, ax=ax)
+    np.testing.assert_equal(np.random.get_state(), before)  # noqa: NPY002

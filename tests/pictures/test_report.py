@@ -1,10 +1,15 @@
 import base64
+import os
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import matplotlib
+import pandas as pd
 import pytest
 
-from pyro_mmlda import write_report
+from pyro_mmlda import Concept, write_report
 
 
 class Page(HTMLParser):
@@ -47,3 +52,54 @@ def test_labels_under_an_unknown_name_are_refused(fit, scenes, tmp_path):
     with pytest.raises(ValueError, match="'place'"):
         write_report(fit, scenes[0], tmp_path / "report.html", labels={"place": scenes[1]})
     assert not list(tmp_path.iterdir())
+
+
+def test_labels_that_do_not_suit_the_rows_are_refused(fit, scenes, tmp_path):
+    X, words = scenes[0], pd.Series(scenes[1])
+    for data, labels, complaint in (
+        (X, {"touch": words[::-1]}, r"59 in labels\['touch'\] but 0 in X"),
+        (X, pd.DataFrame({"topic": words})[::-1], r"59 in labels\['topic'\] but 0 in X"),
+        ({"force": X["force"]}, {"touch": words, "topic": words[::-1]}, "labelled 59"),
+        (X, {"touch": words[1:]}, "each of the 60 rows"),
+        (X, words, "a dict or a DataFrame"),
+    ):
+        with pytest.raises(ValueError, match=complaint):
+            write_report(fit, data, tmp_path / "report.html", labels=labels)
+
+
+def test_labels_that_could_mean_two_levels_are_refused(deep, planted, tmp_path):
+    concepts = {"topic": Concept(3, ["m0"]), "other": Concept(3, ["m1", "m2"])}
+    fit = deep(concepts, 3).fit(planted.X)
+    with pytest.raises(ValueError, match="the topics or the concept"):
+        write_report(fit, planted.X, tmp_path / "report.html", labels=planted.labels[["topic"]])
+
+
+@pytest.fixture(scope="module")
+def small(deep, planted):
+    """A fit and rows whose report has only two pictures."""
+    return deep(2).fit(planted.X["m0"]), planted.X["m0"][:8]
+
+
+def test_a_full_disk_leaves_the_earlier_report_whole(small, tmp_path, monkeypatch):
+    def disk_full(_):
+        raise OSError("No space left on device")
+
+    (tmp_path / "report.html").write_bytes(b"earlier")
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(OSError, match="No space"):
+        write_report(*small, tmp_path / "report.html")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+
+
+def test_threads_write_the_serial_report_and_leave_global_settings_alone(small, tmp_path):
+    def report(number):
+        write_report(*small, tmp_path / f"{number}.html")
+        return (tmp_path / f"{number}.html").read_bytes()
+
+    def settings():
+        return matplotlib.rcParams.find_all("^(svg|text)"), list(warnings.filters)
+
+    expected, before = report("serial"), settings()
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(report, range(8))) == {expected}
+    assert settings() == before

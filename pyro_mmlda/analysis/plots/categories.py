@@ -12,7 +12,7 @@ from scipy.optimize import linear_sum_assignment
 
 from pyro_mmlda.analysis.fit import Fit
 from pyro_mmlda.analysis.metrics import matched_accuracy, paired
-from pyro_mmlda.analysis.plots.canvas import axes_or_new, literal, short
+from pyro_mmlda.analysis.plots.canvas import axes_or_new, in_turn, literal, short
 from pyro_mmlda.analysis.summary import top_features
 from pyro_mmlda.data.structure import check_name
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _MAX_TICKS = 30
 
 
+@in_turn()
 def plot_top_features(
     fit: Fit, modality: str, concept: str | None = None, *, n_top: int = 5, ax: Axes | None = None
 ) -> Axes:
@@ -42,6 +43,7 @@ def plot_top_features(
     return ax
 
 
+@in_turn()
 def plot_links(fit: Fit, concept: str, *, ax: Axes | None = None) -> Axes:
     """Each topic's probabilities of a concept's categories, ordered to lie near the diagonal."""
     if fit.structure_.n_topics is None:
@@ -55,6 +57,7 @@ def plot_links(fit: Fit, concept: str, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@in_turn()
 def plot_confusion(labels: Any, categories: Any, *, ax: Axes | None = None) -> Axes:
     """Rows counted by label and category, with the best one-to-one match on the diagonal."""
     table = pd.crosstab(*paired(labels, categories))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from pyro_mmlda.analysis.fit import Fit
-from pyro_mmlda.analysis.plots.canvas import add_legend, axes_or_new, literal, short
+from pyro_mmlda.analysis.plots.canvas import add_legend, axes_or_new, in_turn, literal, short
 from pyro_mmlda.data.structure import check_name
 from pyro_mmlda.models import sites
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _DECISION_MARKERS = {"accept": "^", "refuse": "x", "remove": "v"}
 
 
+@in_turn()
 def plot_training(fit: Fit, modality: str | None = None, *, ax: Axes | None = None) -> Axes:
     """The log-likelihood of every modality, or of one, by step. Each chain has its own line."""
     modalities = list(fit.structure_.widths)
@@ -43,6 +44,7 @@ def plot_training(fit: Fit, modality: str | None = None, *, ax: Axes | None = No
     return ax
 
 
+@in_turn()
 def plot_growth(fit: Fit, *, ax: Axes | None = None) -> Axes:
     """The number of topics, or of a concept's categories, after each decision about it."""
     decisions = growth_decisions(fit)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,8 +11,10 @@ import pandas as pd
 from sklearn.manifold import TSNE
 
 from pyro_mmlda.analysis.fit import Fit
-from pyro_mmlda.analysis.plots.canvas import add_legend, axes_or_new, literal, short
-from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.analysis.plots.canvas import add_legend, axes_or_new, in_turn, literal, short
+from pyro_mmlda.analysis.variates import as_variates
+from pyro_mmlda.data.labels import one_per_row
+from pyro_mmlda.data.matrices import Array, dense
 from pyro_mmlda.data.multimodal import as_multimodal
 from pyro_mmlda.data.structure import check_name, positive_integer
 
@@ -23,6 +26,7 @@ _MARKERS = "o^sDvP"
 _N_COLOURS = 10
 
 
+@in_turn()
 def plot_topic_space(
     fit: Fit,
     X: Any,
@@ -30,7 +34,7 @@ def plot_topic_space(
     *,
     concept: str | None = None,
     max_rows: int = 1000,
-    random_state: int = 0,
+    random_state: int | None = 0,
     ax: Axes | None = None,
 ) -> Axes:
     """t-SNE of the rows' topic proportions, or of a concept's, on a sample of `max_rows`.
@@ -41,19 +45,24 @@ def plot_topic_space(
     n_shown = min(len(data), positive_integer("max_rows", max_rows))
     if n_shown < MIN_TSNE_ROWS:
         raise ValueError(f"t-SNE needs at least {MIN_TSNE_ROWS} rows, not {n_shown}.")
+    if labels is not None:
+        labels = one_per_row("labels", labels, "X", len(data), data.index)
     rows = np.random.default_rng(random_state).choice(len(data), n_shown, replace=False)
     theta = fit.transform(data[rows], concept)
-    groups = theta.argmax(1) if labels is None else _one_per_row(labels, len(data))[rows]
+    groups = theta.argmax(1) if labels is None else labels[rows]
+    # A generator of its own, or with no seed t-SNE would draw from NumPy's global one.
+    generator = np.random.RandomState(random_state)
     # A random start, since the default one divides by zero when all rows are alike.
-    tsne = TSNE(perplexity=min(30, (n_shown - 1) / 3), init="random", random_state=random_state)
+    tsne = TSNE(perplexity=min(30, (n_shown - 1) / 3), init="random", random_state=generator)
     ax = axes_or_new(ax)
     _scatter(ax, tsne.fit_transform(theta), groups)
     ax.set(xticks=[], yticks=[], xlabel=f"t-SNE of {n_shown:,} of {len(data):,} rows")
     return ax
 
 
+@in_turn()
 def plot_variates(
-    variates: Mapping[str, Array],
+    variates: Mapping[str, Any],
     labels: Any = None,
     *,
     views: Sequence[str] | None = None,
@@ -62,29 +71,28 @@ def plot_variates(
 ) -> Axes:
     """One canonical variate in one view against the same in another, by default the first two.
 
-    `variates` is what a CCA estimator's `transform` returns.
+    `variates` is what a CCA estimator's `transform` returns. Rows that are all NaN are left out.
     """
     views = list(variates)[:2] if views is None else views
     if len(views) != 2:
         raise ValueError(f"The plot needs two views, not {views!r}.")
     for view in views:
         check_name("view", view, variates)
-        if not 0 <= component < variates[view].shape[1]:
-            raise ValueError(f"component must be from 0 to {variates[view].shape[1] - 1}.")
-    points = np.column_stack([variates[view][:, component] for view in views])
+    data = as_variates({view: variates[view] for view in views})
+    n_components = data.matrices[views[0]].shape[1]
+    if not isinstance(component, Integral) or component not in range(n_components):
+        raise ValueError(f"component must be from 0 to {n_components - 1}, not {component!r}.")
+    shown = data.observed[views[0]] & data.observed[views[1]]
+    if labels is not None:
+        labels = one_per_row("labels", labels, "variates", len(data), data.index)[shown]
+    points = np.column_stack([dense(data.matrices[view])[shown, int(component)] for view in views])
     ax = axes_or_new(ax)
-    _scatter(ax, points, None if labels is None else _one_per_row(labels, len(points)))
+    _scatter(ax, points, labels)
     correlation = pd.DataFrame(points).corr().iloc[0, 1]
     ax.set_title(f"component {component}: correlation {correlation:.2f}")
     ax.set_xlabel(short(views[0]), **literal())
     ax.set_ylabel(short(views[1]), **literal())
     return ax
-
-
-def _one_per_row(labels: Any, n_rows: int) -> Array:
-    if np.shape(labels) != (n_rows,):
-        raise ValueError(f"Give one label for each of the {n_rows} rows, not {np.shape(labels)}.")
-    return np.asarray(labels)
 
 
 def _scatter(ax: Axes, points: Array, groups: Array | None) -> None:
