@@ -1,6 +1,7 @@
 """From raw sensor readings to counts."""
 
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import pairwise_distances_argmin
 from sklearn.utils.validation import check_is_fitted
 
+from pyro_mmlda.data.labels import column_order
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.structure import positive_integer
 
@@ -43,6 +45,8 @@ class BagOfFeatures(TransformerMixin, BaseEstimator):
     def fit(self, X: Iterable[Any], y: Any = None) -> Self:
         n_codes = positive_integer("n_codes", self.n_codes)
         limit = positive_integer("max_descriptors", self.max_descriptors)
+        if not isinstance(self.standardize, bool | np.bool_):
+            raise ValueError(f"standardize must be True or False, not {self.standardize!r}.")
         samples = list(X)
         labels = next((list(x.columns) for x in samples if isinstance(x, pd.DataFrame)), None)
         descriptors, _ = _stack(samples, labels)
@@ -87,7 +91,7 @@ def _stack(
     """All the descriptors in one array, and how many of them each sample has."""
     arrays, lengths = [], []
     for number, sample in enumerate(samples):
-        array = np.asarray([] if sample is None else sample)
+        array = _as_array(sample)
         lengths.append(len(array) if array.ndim and array.size else 0)
         if not array.size:
             continue
@@ -98,7 +102,18 @@ def _stack(
             )
         if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
             raise ValueError(f"Sample {number} must hold finite numbers only. Drop the others.")
-        if labels and isinstance(sample, pd.DataFrame) and list(sample.columns) != labels:
-            raise ValueError(f"Sample {number} has columns {list(sample.columns)}, not {labels}.")
+        if labels and isinstance(sample, pd.DataFrame):
+            order = column_order(sample.columns, labels, f"sample {number}", "the fit")
+            array = array if order is None else array[:, order]
         arrays.append(array)
     return np.concatenate(arrays) if arrays else np.empty((0, 0)), lengths
+
+
+def _as_array(sample: Any) -> Array:
+    if isinstance(sample, np.ma.MaskedArray):
+        sample = np.ma.filled(sample.astype(float), np.nan)
+    array = np.asarray([] if sample is None else sample)
+    # A frame whose columns differ in type gives objects too.
+    if array.dtype == object and all(isinstance(value, Real | np.bool_) for value in array.flat):
+        return array.astype(float)
+    return array

@@ -40,11 +40,37 @@ def test_a_row_depends_on_the_seed_and_its_own_sample_only():
         ([np.ones((4, 2)), [[1, np.nan]]], "Sample 1 must hold finite"),
         ([np.ones((2, 2))], "2 descriptors are too few for 3 codes"),
         (
-            [pd.DataFrame(CORNERS, columns=list(order)) for order in ("xy", "yx")],
-            "Sample 1 has col",
+            [pd.DataFrame(CORNERS, columns=list(labels)) for labels in ("xy", "xz")],
+            "Column 1 of sample 1 is labelled 'z'",
         ),
+        ([np.array([[1, "2"]], object)], "Sample 0 must hold finite"),
+        ([np.ma.masked_equal(CORNERS, 9)], "Sample 0 must hold finite"),
     ],
 )
 def test_bad_samples_are_named(samples, complaint):
     with pytest.raises(ValueError, match=complaint):
         BagOfFeatures(3).fit(samples)
+
+
+def test_columns_in_another_order_are_aligned():
+    frames = [pd.DataFrame(walk, columns=["x", "y"]) for walk in walks()]
+    bag = BagOfFeatures(3, random_state=0)
+    expected = bag.fit_transform(frames)
+    turned = [frame[["y", "x"]] for frame in frames]
+    np.testing.assert_array_equal(bag.transform(turned), expected)
+    np.testing.assert_array_equal(bag.fit_transform(frames[:1] + turned[1:]), expected)
+
+
+@pytest.mark.parametrize(
+    "form", [np.asarray, lambda x: x.astype(object), lambda x: pd.DataFrame(x).astype({0: "Int64"})]
+)
+def test_booleans_and_objects_count_as_numbers(form):
+    switches = [walk > 4 for walk in walks()]
+    bag = BagOfFeatures(3, standardize=True, random_state=0)
+    expected = bag.fit_transform([x.astype(float) for x in switches])
+    np.testing.assert_array_equal(bag.fit_transform(map(form, switches)), expected)
+
+
+def test_standardize_is_true_or_false():
+    with pytest.raises(ValueError, match="standardize must be True or False"):
+        BagOfFeatures(3, standardize=2).fit(walks())
