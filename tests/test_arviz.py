@@ -1,11 +1,17 @@
 """These run under ArviZ 0.23 and 1.x alike."""
 
+from types import SimpleNamespace
+
 import arviz as az
 import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import pyro
+import pyro.distributions as dist
 import pytest
+import torch
+import xarray
 
 from pyro_mmlda import (
     Concept,
@@ -14,12 +20,16 @@ from pyro_mmlda import (
     MultimodalData,
     Priors,
     Sampling,
+    as_batch,
     compare,
     ground_words,
+    to_arviz,
 )
 from pyro_mmlda.datasets import make_planted
+from pyro_mmlda.inference.sampling import Draws
 
 matplotlib.use("Agg")
+IS_ARVIZ_1 = not az.__version__.startswith("0.")
 
 
 def groups_of(data):
@@ -72,9 +82,11 @@ def test_diagnostics_show_matched_chains(chains):
 
 
 def test_plots_and_a_netcdf_round_trip_work(chains, tmp_path):
+    plt.close("all")
     az.plot_trace(chains, var_names=["psi_c0"])
     (getattr(az, "plot_ppc_dist", None) or az.plot_ppc)(chains, var_names=["x_m0"])
-    assert plt.get_fignums()
+    assert all(any(ax.has_data() for ax in plt.figure(n).axes) for n in plt.get_fignums())
+    assert len(plt.get_fignums()) == 2
     plt.close("all")
     chains.to_netcdf(tmp_path / "chains.nc")
     assert (
@@ -114,6 +126,29 @@ def test_no_log_likelihood_is_given_where_loo_would_mislead(gibbs, labelled, X):
             fit.to_arviz(data, groups=["log_likelihood"])
 
 
+def test_each_option_of_an_export_is_obeyed_or_refused():
+    def model(batch):
+        mean = pyro.sample("mean", dist.Normal(0.0, 1))
+        with pyro.plate("rows", len(batch)):
+            pyro.sample("y", dist.Normal(mean, 1), obs=batch.values["x"][:, 0])
+
+    batch, means, scores = as_batch(np.ones((3, 1))), torch.randn(2, 5), torch.randn(2, 5, 3)
+    draws = Draws("made up", {"mean": means})
+    exported = to_arviz(model, batch, draws, "log_likelihood", row_log_likelihood=scores)
+    np.testing.assert_array_equal(exported.log_likelihood["x"], scores)
+    assert groups_of(to_arviz(model, batch, draws)).isdisjoint({"log_likelihood", "sample_stats"})
+    for options, complaint in [
+        ({"groups": ["posterior", "log_likelihood"]}, r"nothing to export as \['log_likelihood'\]"),
+        ({"groups": ["sample_stats"]}, r"nothing to export as \['sample_stats'\]"),
+        ({"groups": []}, "groups is empty"),
+        ({"groups": ["posterior"], "row_log_likelihood": scores}, "groups lacks"),
+        ({"row_log_likelihood": scores[..., :2]}, r"\(2, 5, 3\) here"),
+        ({"draws": Draws("made up", {"mu": means})}, "site in draws: 'mu'"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            to_arviz(model, batch, **{"draws": draws} | options)
+
+
 @pytest.fixture(scope="module")
 def four_categories():
     data = MultimodalData(make_planted(160, 4, 4, 1, n_tokens=20, n_features=15).X)
@@ -123,11 +158,66 @@ def four_categories():
 @pytest.mark.parametrize("estimator", [DeepMMLDA, GibbsMMLDA])
 def test_compare_prefers_the_planted_size(estimator, four_categories):
     train, held_out = four_categories
-    table = compare({n: estimator(n, random_state=0).fit(train) for n in (2, 4, 8)}, held_out)
-    assert table["rank"].tolist() == [0, 1, 2]
+    fits = {n: estimator(n, random_state=0).fit(train) for n in (2, 4, 8)}
+    table = compare(fits, held_out)
+    best_first = sorted(fits, key=lambda n: -fits[n].score(held_out))
+    assert table.loc[best_first, "rank"].tolist() == [0, 1, 2]
+    assert table.loc[2, "rank"] == 2
     assert table.loc[2, "elpd_diff"] > 4 * table.loc[2, "dse"]
     assert table.loc[4, "elpd_diff"] <= table.loc[4, "dse"]
-    assert table["weight"].sum() == pytest.approx(1)
+    assert table.loc[2, "weight"] < 0.1
+
+
+def scoring(scores):
+    """A stand-in for a fit, with these scores of the rows."""
+    schema = SimpleNamespace(kinds={"x": "tokens"})
+    return SimpleNamespace(schema_=schema, score_samples=lambda _: scores)
+
+
+def arviz_table(scores):
+    """`az.compare` of draws that differ too little for leave-one-out to move a row's score."""
+    noise = np.random.default_rng(0).normal(0, 1e-7, (2, 200, 1))
+    results = {}
+    for name, rows in scores.items():
+        groups = {
+            "posterior": xarray.Dataset({"mean": (["chain", "draw"], noise[..., 0])}),
+            "log_likelihood": xarray.Dataset({"x": (["chain", "draw", "row"], rows + noise)}),
+        }
+        results[name] = (
+            xarray.DataTree.from_dict(groups) if IS_ARVIZ_1 else az.InferenceData(**groups)
+        )
+    if IS_ARVIZ_1:
+        return az.compare(results, round_to="none")
+    return az.compare(results).rename(columns={"elpd_loo": "elpd"})
+
+
+@pytest.mark.parametrize("spread", [0.05, 1.0], ids=["close fits", "distinct fits"])
+def test_compare_gives_the_table_of_arviz(spread):
+    rng = np.random.default_rng(1)
+    shared = rng.normal(-5, 1, 40)
+    handicaps = {"middle": 0.1, "worst": 0.8, "best": 0.0}
+    scores = {name: shared + spread * rng.normal(-x, 1, 40) for name, x in handicaps.items()}
+    ours = compare({name: scoring(rows) for name, rows in scores.items()}, np.ones((40, 2)))
+    theirs = arviz_table(scores)
+    assert list(ours) == ["rank", "elpd", "elpd_diff", "weight", "se", "dse"]
+    assert (ours["elpd_diff"].iloc[1:] > 0).all()
+    if IS_ARVIZ_1:
+        theirs["elpd_diff"] *= -1
+    pd.testing.assert_frame_equal(ours.drop(columns="weight"), theirs[ours.columns.drop("weight")])
+    np.testing.assert_allclose(ours["weight"], theirs["weight"], atol=0.01)
+
+
+def test_stacking_weighs_fits_by_the_rows_that_only_they_explain():
+    is_first = np.arange(200) < 199
+    fits = {"a": scoring(-1e4 * ~is_first), "b": scoring(-1e4 * is_first)}
+    weights = compare(fits, np.ones((200, 2)))["weight"]
+    np.testing.assert_allclose(weights, [0.995, 0.005], atol=1e-5)
+
+
+def test_compare_aligns_the_columns_for_each_fit(deep, labelled):
+    counts, turned = labelled["m0"], labelled["m0"].iloc[:, ::-1]
+    fits = {"as given": deep(3).fit(counts), "turned": deep(2).fit(turned)}
+    pd.testing.assert_frame_equal(compare(fits, turned), compare(fits, counts))
 
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")
@@ -192,3 +282,7 @@ def test_words_are_grounded_in_their_own_concept(deep):
     fit = deep({"c0": Concept(2, ["m0", "words"]), "c1": Concept(2, ["m1", "words"])}).fit(X)
     expected = [[np.log(2), 0], [0, np.log(2)], [0, 0]]
     np.testing.assert_allclose(ground_words(fit, X, "words").loc[list(words)], expected, atol=0.02)
+    turned = X | {"words": words.iloc[:, ::-1]}
+    pd.testing.assert_frame_equal(ground_words(fit, turned, "words"), ground_words(fit, X, "words"))
+    with pytest.raises(ValueError, match="both 'words' and another modality"):
+        ground_words(fit, {"words": words}, "words")

@@ -5,13 +5,12 @@ from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import LinearConstraint, minimize
 from scipy.special import softmax
 
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import as_multimodal
 from pyro_mmlda.data.schema import Schema
-
-_STACKING_STEPS = 500
 
 
 class Scored(Protocol):
@@ -21,10 +20,11 @@ class Scored(Protocol):
 
 
 def compare(fits: Mapping[str, Scored], held_out: Any) -> pd.DataFrame:
-    """A table like that of `az.compare`, best first.
+    """A table like that of `az.compare` in ArviZ 0.23, best first.
 
     `elpd` is the sum of the rows' marginal log-likelihoods and `se` its standard error. `elpd_diff`
     is the shortfall from the best fit, `dse` its standard error, and `weight` is by stacking.
+    ArviZ 1 gives `elpd_diff` the opposite sign.
     """
     data = as_multimodal(held_out)
     if not fits or len(data) < 2:
@@ -38,8 +38,8 @@ def compare(fits: Mapping[str, Scored], held_out: Any) -> pd.DataFrame:
         "elpd": scores.sum(),
         "elpd_diff": shortfalls.sum(),
         "weight": _stacking_weights(scores.to_numpy()),
-        "se": scores.std() * np.sqrt(len(data)),
-        "dse": shortfalls.std() * np.sqrt(len(data)),
+        "se": scores.std(ddof=0) * np.sqrt(len(data)),
+        "dse": shortfalls.std(ddof=0) * np.sqrt(len(data)),
     }
     return pd.DataFrame(columns, index=scores.columns)
 
@@ -61,9 +61,19 @@ def _check_comparable(fits: Mapping[str, Scored], modalities: list[str]) -> None
 
 
 def _stacking_weights(scores: Array) -> Array:
-    """The mixture of the fits that predicts the rows best, by EM."""
-    densities = softmax(scores, axis=1)
-    weights = np.full(scores.shape[1], 1 / scores.shape[1])
-    for _ in range(_STACKING_STEPS):
-        weights = weights * (densities / (densities @ weights)[:, None]).mean(0)
-    return weights
+    """The mixture of the fits that predicts the rows best."""
+    densities, n_fits = softmax(scores, axis=1), scores.shape[1]
+
+    def loss_and_gradient(weights: Array) -> tuple[float, Array]:
+        mixed = densities @ weights
+        return -np.log(mixed).mean(), -(densities / mixed[:, None]).mean(0)
+
+    return minimize(
+        loss_and_gradient,
+        np.full(n_fits, 1 / n_fits),
+        method="SLSQP",
+        jac=True,
+        bounds=[(1e-9, 1)] * n_fits,  # At 0, a row that only this fit explains has infinite loss.
+        constraints=LinearConstraint(np.ones(n_fits), 1, 1),
+        tol=1e-12,
+    ).x

@@ -38,6 +38,8 @@ class Labels:
 
 def resolve_groups(groups: Iterable[str] | None) -> list[str]:
     chosen = list(GROUPS if groups is None else [groups] if isinstance(groups, str) else groups)
+    if not chosen:
+        raise ValueError(f"groups is empty. Name some of {list(GROUPS)}, or pass None for all.")
     for group in chosen:
         check_name("group", group, GROUPS)
     return chosen
@@ -85,10 +87,14 @@ def to_arviz(
 
     There is a log_likelihood group only if it is given, as (chains, draws, rows). The sites'
     own log-probabilities condition on each row's latents, and would mislead `az.loo`.
+    Naming a group for which there is nothing to export raises.
     """
     chosen, each = resolve_groups(groups), draws.each(batch.rows.device)
     check_size(model, batch, len(batch), len(each), chosen, max_bytes)
     unobserved, observed = _sites(model, batch)
+    _check_draws(draws, unobserved)
+    if row_log_likelihood is not None:
+        _check_log_likelihood(row_log_likelihood, (*draws.shape, len(batch)), chosen)
     found: dict[str, Group] = {}
     if "posterior" in chosen:
         runs = (poutine.condition(model, values) for values in each)
@@ -104,9 +110,30 @@ def to_arviz(
         found["observed_data"] = {name: _value(site) for name, site in observed.items()}
     if "sample_stats" in chosen and draws.stats:
         found["sample_stats"] = draws.stats
+    if groups is not None and (empty := [group for group in chosen if not found.get(group)]):
+        raise ValueError(
+            f"There is nothing to export as {empty}. Leave that out of groups. A log_likelihood "
+            "needs row_log_likelihood, and sample_stats need draws that have statistics."
+        )
     per_row = {name for name, site in (unobserved | observed).items() if is_per_row(site)}
     per_row |= {"x"} | {name for name, values in draws.stats.items() if values.dim() > 2}
     return _tree(found, per_row, labels or Labels(), draws.method)
+
+
+def _check_draws(draws: Draws, sites: Sites) -> None:
+    """A site that the draws miss by a wrong name would come from the prior, unnoticed."""
+    for name in draws.latents:
+        check_name("site in draws", name, sites)
+
+
+def _check_log_likelihood(values: Tensor, shape: tuple[int, ...], groups: Sequence[str]) -> None:
+    if "log_likelihood" not in groups:
+        raise ValueError("row_log_likelihood is given, but groups lacks 'log_likelihood'. Add it.")
+    if values.shape != shape:
+        raise ValueError(
+            f"row_log_likelihood must be (chains, draws, rows), which is {shape} here, "
+            f"not {tuple(values.shape)}."
+        )
 
 
 @torch.no_grad()

@@ -31,6 +31,11 @@ def ground_words(fit: Categorising, X: Any, words: str) -> pd.DataFrame:
     check_name("modality", words, data.matrices)
     data = data[data.observed[words]]
     others = MultimodalData(data, observed={words: np.zeros(len(data), dtype=bool)})
+    if not others.has_any().any():
+        raise ValueError(
+            f"No row of X has both {words!r} and another modality, from which to infer its "
+            "categories. Give the other modalities too."
+        )
     said = sparse.csr_array(data.matrices[words] > 0).astype(float)
     information = {}
     for concept, size in fit.structure_.n_categories.items():
@@ -39,4 +44,5 @@ def ground_words(fit: Categorising, X: Any, words: str) -> pd.DataFrame:
         joint = np.stack([with_word, np.maximum(shares - with_word, 0)])
         observed = rel_entr(joint, joint.sum(2, keepdims=True) * shares).sum((0, 2))
         information[concept] = observed - (np.count_nonzero(shares) - 1) / (2 * len(data))
-    return pd.DataFrame(information, index=fit.schema_.columns.get(words)).clip(lower=0)
+    labels = fit.schema_.columns.get(words, data.columns.get(words))
+    return pd.DataFrame(information, index=labels).clip(lower=0)
