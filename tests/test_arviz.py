@@ -203,6 +203,7 @@ def test_compare_gives_the_table_of_arviz(spread):
     assert (ours["elpd_diff"].iloc[1:] > 0).all()
     if IS_ARVIZ_1:
         theirs["elpd_diff"] *= -1
+        theirs["se"] *= np.sqrt(39 / 40)
     pd.testing.assert_frame_equal(ours.drop(columns="weight"), theirs[ours.columns.drop("weight")])
     np.testing.assert_allclose(ours["weight"], theirs["weight"], atol=0.01)
 
@@ -261,6 +262,8 @@ def test_nuts_samples_a_deep_models_rows(deep, fit_of, X):
     fit, rows = fit_of(deep), MultimodalData(X)[:2]
     data = fit.nuts(rows, Sampling(1, 25, 15))
     assert data.sample_stats["diverging"].shape == (1, 15)
+    # The chain starts at the guide's answer, so it must be seen to move.
+    assert (np.ptp(data.posterior["theta_c0"].values, axis=1) > 0).all()
     assert (
         data.posterior["theta_c0"].values.mean((0, 1)).argmax(1) == fit.predict(rows, "c0")
     ).all()
