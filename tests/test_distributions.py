@@ -51,7 +51,8 @@ def test_a_sparse_product_equals_the_dense_one():
 
 @pytest.mark.parametrize("family", PROBABILITIES)
 def test_draws_keep_each_rows_total_and_follow_its_probabilities(family):
-    theta, components = torch.rand(4, 2).softmax(-1), (2 * torch.randn(2, 3)).softmax(-1)
+    theta = torch.tensor([[0.5, 0.5], [0.9, 0.1], [0.1, 0.9], [0.3, 0.7]])
+    components = torch.tensor([[0.8, 0.15, 0.05], [0.05, 0.15, 0.8]])
     totals = torch.tensor([0.0, 1, 7, 45_000])
     draws = family(theta, components, totals).sample((2000,))
     assert (draws.sum(-1) == totals).all()
@@ -68,4 +69,6 @@ def test_the_diagonal_normal_equals_pytorchs(prior_shapes):
     assert_same_with_gradients(kl_divergence(q, p), kl_divergence(stock_q, stock_p), inputs)
     value = torch.randn(5, 3).double()
     assert_same_with_gradients(p.log_prob(value), stock_p.log_prob(value), inputs[2:])
-    torch.testing.assert_close(q.sample((4000,)).std(0), stock_q.stddev, rtol=0.06, atol=0)
+    draws = q.sample((4000,))
+    torch.testing.assert_close(draws.mean(0), stock_q.mean, rtol=0, atol=0.1)
+    torch.testing.assert_close(draws.std(0), stock_q.stddev, rtol=0.06, atol=0)

@@ -119,8 +119,17 @@ def test_stock_svi_trains_what_build_gives(elbo, automatic, make, planted):
     svi = SVI(
         model, AutoNormal(model) if automatic else guide, pyro.optim.Adam({"lr": 0.03}), elbo()
     )
-    losses = [svi.step(batch) for _ in range(25)]
-    assert np.mean(losses[-5:]) < np.mean(losses[:5])
+
+    def loss():
+        # With the same noise each time, or chance alone would lower it in half of all runs.
+        with seeded(0, torch.device("cpu")):
+            return svi.evaluate_loss(batch)
+
+    loss()  # An automatic guide draws its start in the first call.
+    before = loss()
+    for _ in range(25):
+        svi.step(batch)
+    assert loss() < before
 
 
 def test_two_built_models_share_nothing_with_each_other_or_the_fit(fitted, X):
@@ -163,10 +172,15 @@ def test_every_topic_model_renders(fitted, X):
 
 
 def test_awkward_names_do_not_collide(X):
-    concepts = {"type": Concept(3, ["type", "arm.left"]), "train": Concept(3, ["a/b"])}
-    data = dict(zip(["type", "arm.left", "a/b"], X.values(), strict=True))
-    model, guide, batch = DeepMMLDA(concepts).build(data)
-    assert np.isfinite(Trace_ELBO().loss(model, guide, batch))
+    def first_loss_and_size(names):
+        concepts = {"type": Concept(3, names[:2]), "train": Concept(3, names[2:])}
+        data = dict(zip(names, [*X.values(), X["m0"]], strict=True))
+        model, guide, batch = DeepMMLDA(concepts, random_state=0).build(data)
+        with pyro.get_param_store().scope(), seeded(0, torch.device("cpu")):
+            return Trace_ELBO().loss(model, guide, batch), len(pyro.get_param_store().keys())
+
+    awkward = first_loss_and_size(["arm.left", "arm_left", "type", "a/b"])
+    assert awkward == pytest.approx(first_loss_and_size(["a", "b", "c", "d"]))
 
 
 @pytest.mark.parametrize("estimator", [DeepMMLDA, RSBMMLDA])

@@ -409,4 +409,5 @@ def test_a_wide_sparse_view_may_have_a_column_far_from_zero():
     for offset in 0, 1e9:
         X = {"wide": sparse.csr_array(wide + offset * (np.arange(605) < 5)), "narrow": shared}
         scores.append(GCCA(1).fit(X).score(X))
+    assert scores[0] > 0.9
     assert scores[1] == pytest.approx(scores[0], abs=1e-4)

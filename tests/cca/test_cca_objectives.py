@@ -122,12 +122,12 @@ def test_degenerate_views(case, correlation, dtype):
     if correlation is None:
         correlation = dcca_objective([view[:, :4] for view in views], 3).item()
     expected = {dcca_objective: correlation, gcca_objective: (case != "all dead") * 3 + correlation}
-    for objective, bound in [(dcca_objective, 3), (gcca_objective, 6)]:
-        for ridge in (1e-3, 0):
+    for objective, exact in expected.items():
+        # A small ridge may lower the value a little, and never raises it.
+        for ridge, least in (1e-3, 0.95 * exact), (0, exact):
             value, gradients = value_and_gradients(objective, views, 3, ridge=ridge)
-            assert 0 <= value <= bound
+            assert least - 1e-3 <= value <= exact + 1e-3
             assert all(gradient.abs().max() < 100 for gradient in gradients)
-        assert value.item() == pytest.approx(expected[objective], abs=1e-3)
 
 
 @pytest.mark.parametrize("objective", [dcca_objective, gcca_objective])
@@ -147,7 +147,7 @@ def test_any_scale(objective, dtype, scale):
     torch.testing.assert_close(scaled_value, value)
     torch.testing.assert_close(scaled_gradients[0] * scale, gradients[0])
     ridged, gradients = value_and_gradients(objective, [a * scale, b], 2, ridge=0.1)
-    assert 0 <= ridged <= value and all(gradient.isfinite().all() for gradient in gradients)
+    assert ridged < value and all(gradient.isfinite().all() for gradient in gradients)
 
 
 @pytest.mark.parametrize("n_rows", [10, 40])

@@ -74,3 +74,10 @@ def test_booleans_and_objects_count_as_numbers(form):
 def test_standardize_is_true_or_false():
     with pytest.raises(ValueError, match="standardize must be True or False"):
         BagOfFeatures(3, standardize=2).fit(walks())
+
+
+def test_the_codebook_sees_no_more_than_max_descriptors():
+    # With as many descriptors as codes, each code is a descriptor and not a mean of several.
+    codebook = BagOfFeatures(3, max_descriptors=3, random_state=0).fit(walks()).codebook_
+    distances = np.linalg.norm(codebook[:, None] - np.concatenate(walks()), axis=2)
+    np.testing.assert_allclose(distances.min(1), 0, atol=1e-9)
