@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.io
+from scipy import sparse
 
 from pyro_mmlda import load, matched_accuracy
 from pyro_mmlda.cli.main import main
@@ -20,6 +22,7 @@ FIT = "fit --concept object 3 image.txt --concept =motion 3 angles=joints.csv"
 def fitted(tmp_path_factory):
     with contextlib.chdir(tmp_path_factory.mktemp("fitted")):
         np.savetxt("image.txt", COUNTS[0], "%d", "\t", "\r\n")
+        np.save("image.npy", COUNTS[0])
         names = ["=1+1", "台所", *(f"s{n}" for n in range(28))]
         pd.DataFrame(COUNTS[1], names, ["up", "down", "turn"]).to_csv("joints.csv")
         assert main(FIT.split()) == 0
@@ -63,6 +66,17 @@ def test_predict_from_one_modality_that_lacks_its_last_feature(folder, capsys):
     assert predicted["'=motion"].equals(pd.read_csv("results/assignments.csv")["'=motion"][:2])
 
 
+def test_samples_in_columns_give_the_same_results(folder):
+    scipy.io.mmwrite("image.mtx", sparse.coo_array(COUNTS[0].T))
+    pd.read_csv("joints.csv", index_col=0).T.to_csv("joints.csv")
+    # --header concerns the text file alone.
+    options = "--samples columns --header --out"
+    assert main(f"{FIT.replace('.txt', '.mtx')} {options} new".split()) == 0
+    assert main(f"predict results image.mtx angles=joints.csv {options} new.csv".split()) == 0
+    for path in ("new/assignments.csv", "new.csv"):
+        assert Path(path).read_bytes() == Path("results/assignments.csv").read_bytes()
+
+
 @pytest.mark.parametrize(("method", "size"), [("gibbs", "3"), ("rsb", "auto")])
 def test_other_methods_on_a_file_of_several_modalities(tmp_path, monkeypatch, method, size):
     monkeypatch.chdir(tmp_path)
@@ -87,6 +101,11 @@ def test_other_methods_on_a_file_of_several_modalities(tmp_path, monkeypatch, me
         ("fit --overwrite --concept a 3 other.txt", "5,-1\n", "--gaussian 'other'"),
         ("fit --out new --concept a 3 other.txt", "0,7\n1,8\n2,5\n", "line 1 .*--no-row-names"),
         ("fit --out new --concept a 3 joints.csv other.txt", "s9,5,1\n", "'s9' in other.txt"),
+        ("fit --out new --concept a 3 image.npy --no-header", "", "--no-header has no meaning"),
+        ("fit --out new --concept a 3 other.txt --row-names", "1 0:2\n", "--row-names has no"),
+        ("fit --out new --concept a 3 image.npy --encoding cp932", "", "--encoding 'cp932' has"),
+        ("fit --out new --concept a 3 image.txt --encoding jis", "", "unknown encoding: jis"),
+        ("predict results image.npy --decimal ,", "", "--decimal ',' has no meaning"),
         ("predict results joints.csv", "", "MODALITY=FILE"),
         ("predict results image=other.txt", "5,1\n", "2 features"),
         ("predict image.txt image.txt", "", "not a whole pyro_mmlda model"),

@@ -9,7 +9,8 @@ from typing import Any
 import pandas as pd
 
 from pyro_mmlda import MultimodalData, read_matrix, read_modalities
-from pyro_mmlda.data.readers.formats import COLLECTIONS
+from pyro_mmlda.data.readers.formats import COLLECTIONS, Format, format_of
+from pyro_mmlda.data.readers.options import AXES, DECIMAL_MARKS, Options
 
 # The library's messages ask for keyword arguments. Here they are options.
 _AS_OPTIONS = {
@@ -22,13 +23,13 @@ _AS_OPTIONS = {
 
 
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("for files that are ambiguous (each applies to every file)")
+    group = parser.add_argument_group("reading (each applies to every file whose format takes it)")
     switch = argparse.BooleanOptionalAction
     group.add_argument("--header", action=switch, help="whether the first row names the columns")
     group.add_argument("--row-names", action=switch, help="whether the first column names the rows")
-    group.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="'.' or ','")
-    group.add_argument("--encoding", default="utf-8-sig", help="of text files (default: UTF-8)")
-    group.add_argument("--samples", choices=["rows", "columns"], help="in MATLAB files")
+    group.add_argument("--decimal", choices=DECIMAL_MARKS, metavar="MARK", help="'.' or ','")
+    group.add_argument("--encoding", help="of text files (default: UTF-8)")
+    group.add_argument("--samples", choices=AXES, help="where the files keep their samples")
 
 
 def in_option_terms(message: str) -> str:
@@ -40,8 +41,16 @@ def in_option_terms(message: str) -> str:
 class Inputs:
     """The modalities read so far. `widths` are those of a fitted model, if there is one."""
 
-    def __init__(self, options: argparse.Namespace, widths: Mapping[str, int]) -> None:
-        self._options, self._widths = options, widths
+    def __init__(self, arguments: argparse.Namespace, widths: Mapping[str, int]) -> None:
+        self._options = Options(
+            header=arguments.header,
+            row_names=arguments.row_names,
+            decimal=arguments.decimal,
+            encoding=arguments.encoding,
+            samples=arguments.samples,
+        )
+        self._widths = widths
+        self._formats: set[Format] = set()
         self._matrices: dict[str, Any] = {}
         self._paths: dict[str, Path] = {}
 
@@ -67,6 +76,12 @@ class Inputs:
 
     def data(self) -> MultimodalData:
         """Files without row names are taken to be in the order of those that have them."""
+        for option, value in self._options.given.items():
+            if not any(kind.takes(option) for kind in self._formats):
+                raise ValueError(
+                    f"{option}={value!r} has no meaning for any of these files, since none is "
+                    "delimited text. Leave it out."
+                )
         frames = {m: x for m, x in self._matrices.items() if isinstance(x, pd.DataFrame)}
         named = {m: x.index for m, x in frames.items() if not isinstance(x.index, pd.RangeIndex)}
         if not named:
@@ -83,18 +98,13 @@ class Inputs:
         return MultimodalData(self._matrices | renamed)
 
     def _read(self, name: str | None, path: Path) -> dict[str, Any]:
-        options, modality = self._options, name or Path(path.name.removesuffix(".gz")).stem
-        if path.suffix.lower() not in COLLECTIONS:
-            matrix = read_matrix(
-                path,
-                header=options.header,
-                row_names=options.row_names,
-                decimal=options.decimal,
-                encoding=options.encoding,
-                n_features=self._widths.get(modality),
-            )
-            return {modality: matrix}
-        matrices = read_modalities(path, samples=options.samples)
+        modality = name or Path(path.name.removesuffix(".gz")).stem
+        self._formats.add(kind := format_of(path, self._options))
+        if kind not in COLLECTIONS:
+            options = {key: value for key, value in self._options.given.items() if kind.takes(key)}
+            width = self._widths.get(modality) if kind is Format.LDAC else None
+            return {modality: read_matrix(path, n_features=width, **options)}
+        matrices = read_modalities(path, samples=self._options.samples)
         if len(matrices) == 1 and (name or self._widths.keys().isdisjoint(matrices)):
             return {modality: next(iter(matrices.values()))}
         if name is not None and name not in matrices:

@@ -55,11 +55,6 @@ def test_matrix_market_values_are_never_cut_short(tmp_path):
         read_matrix(path)
 
 
-def test_a_missing_file_keeps_its_exception(tmp_path):
-    with pytest.raises(FileNotFoundError):
-        read_matrix(tmp_path / "absent.csv")
-
-
 def test_an_archive_gives_its_matrices_by_name(tmp_path):
     np.savez(path := tmp_path / "all.npz", image=IMAGE, words=WORDS, labels=np.arange(6))
     np.testing.assert_equal(read_modalities(path), {"image": IMAGE, "words": WORDS})

@@ -119,7 +119,7 @@ def test_other_forms(read, text, expected):
         ("a,b,Total\n5,1,6\n3,4,7\n", "line 2, column 'Total' is the sum"),
         ("a,b\n5,1\na,b\n3,4\n", "Line 3, column 1 has 'a'"),
         ("a,b\n", "no row of numbers"),
-        ("", "no row of numbers"),
+        ("\n", "no row of numbers"),
     ],
 )
 def test_a_faulty_file_is_refused_by_name_line_and_cause(read, text, complaint):

@@ -15,6 +15,7 @@ from scipy import sparse
 
 from pyro_mmlda.data.matrices import Matrix
 from pyro_mmlda.data.readers.limits import check_shape, check_values
+from pyro_mmlda.data.readers.options import SampleAxis
 
 _COMMA_IN_DATA = re.compile(rb"^[^%,\n]*+,", re.MULTILINE)
 
@@ -30,15 +31,15 @@ def read_npy(path: Path) -> Matrix:
     return array
 
 
-def read_npz(path: Path) -> dict[str, Matrix]:
+def read_npz(path: Path, samples: SampleAxis | None) -> dict[str, Matrix]:
     """The matrices of `numpy.savez`, or the one of `scipy.sparse.save_npz` by the file's name."""
     with zipfile.ZipFile(path) as archive:
         check_values(sum(_declared_values(archive.open(name)) for name in archive.namelist()))
     with np.load(path, allow_pickle=False) as arrays:
         if not {"format", "shape", "data"} <= set(arrays):
-            return {name: array for name, array in arrays.items() if is_matrix(array)}
+            return {n: with_samples_in_rows(x, samples) for n, x in arrays.items() if is_matrix(x)}
         check_shape(arrays["shape"], n_stored=0)
-    return {path.stem: checked_sparse(sparse.load_npz(path))}
+    return {path.stem: with_samples_in_rows(sparse.load_npz(path), samples)}
 
 
 def read_market(path: Path) -> Matrix:
@@ -53,8 +54,7 @@ def read_market(path: Path) -> Matrix:
     if b"," in body and (comma := _COMMA_IN_DATA.search(body)):
         line = body.count(b"\n", 0, comma.end()) + 2
         raise ValueError(f"Line {line} has a comma. Use plain digits and a decimal point.")
-    matrix = scipy.io.mmread(io.BytesIO(re.sub(rb"(?i)\S*integer", b"real", banner) + body))
-    return checked_sparse(matrix) if sparse.issparse(matrix) else matrix
+    return scipy.io.mmread(io.BytesIO(re.sub(rb"(?i)\S*integer", b"real", banner) + body))
 
 
 def is_matrix(value: Any) -> bool:
@@ -62,12 +62,17 @@ def is_matrix(value: Any) -> bool:
     return is_array and value.ndim >= 2 and value.dtype.kind in "biuf"
 
 
-def checked_sparse(matrix: Any) -> sparse.csr_array:
+def with_samples_in_rows(matrix: Any, samples: SampleAxis | None) -> Any:
+    """An array, a frame or a checked CSR array, from a matrix as it was stored."""
+    if samples == "columns" and matrix.ndim != 2:
+        raise ValueError(f"samples='columns' needs two axes, but it holds shape {matrix.shape}.")
+    if not sparse.issparse(matrix):
+        return matrix.T if samples == "columns" else matrix
     check_shape(matrix.shape, matrix.nnz)
     if hasattr(matrix, "check_format"):
         # SciPy trusts a file's indices, and one out of range would crash the process later.
         matrix.check_format(full_check=True)
-    return sparse.csr_array(matrix)
+    return sparse.csr_array(matrix.T if samples == "columns" else matrix)
 
 
 def _declared_values(file: IO[bytes]) -> int:

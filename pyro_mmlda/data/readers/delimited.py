@@ -11,16 +11,17 @@ import numpy as np
 import pandas as pd
 
 from pyro_mmlda.data.matrices import Array
-from pyro_mmlda.data.readers.layout import Hints, Layout
+from pyro_mmlda.data.readers.layout import Layout
 from pyro_mmlda.data.readers.limits import check_shape
 from pyro_mmlda.data.readers.lines import MISSING, Line, is_numeral
+from pyro_mmlda.data.readers.options import Options
 from pyro_mmlda.data.readers.survey import Survey
 
 _TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum|all|合計|総計|計")
 
 
-def read_delimited(file: TextIO, hints: Hints) -> Array | pd.DataFrame:
-    layout = Layout.of(file, hints)
+def read_delimited(file: TextIO, options: Options) -> Array | pd.DataFrame:
+    layout = Layout.of(file, options)
     survey = Survey.of(file, layout.separator)
     check_shape((survey.n_lines, layout.width))
     _check_row(layout.first_row, layout)
@@ -97,7 +98,9 @@ def _source(file: TextIO, layout: Layout, survey: Survey) -> tuple[TextIO | Path
 
 def _blank_rows(file: TextIO, layout: Layout, values: Array) -> list[int]:
     """The rows that are no samples. The other rows with gaps must be wholly missing."""
-    is_whole = np.isfinite(values.sum(axis=1))
+    gaps = list(layout.gaps or ())
+    is_whole = np.isfinite((np.delete(values, gaps, axis=1) if gaps else values).sum(axis=1))
+    is_whole &= np.isnan(values[:, gaps]).all(axis=1)
     doubtful = np.flatnonzero(~is_whole).tolist()
     last_whole = np.flatnonzero(is_whole).max(initial=0)
     blank = []
@@ -117,15 +120,23 @@ def _blank_rows(file: TextIO, layout: Layout, values: Array) -> list[int]:
 def _check_row(line: Line, layout: Layout) -> None:
     cells = line.cells[layout.has_row_names :]
     is_full = len(line.cells) == layout.width
-    if MISSING.issuperset(cells) and (is_full or _could_be_empty_row(line, layout)):
+    is_missing = MISSING.issuperset(cells) and (is_full or _could_be_empty_row(line, layout))
+    if not line.cells or (is_missing and layout.gaps is None):
         return
     if not is_full:
         raise ValueError(
             f"Line {line.number} ends at column {len(line.cells)}, but the table has "
             f"{layout.width} columns. Give every row a value in each."
         )
-    for column, cell in enumerate(cells, 1 + layout.has_row_names):
-        if not _is_number(cell, layout.decimal):
+    for position, cell in enumerate(cells):
+        column = position + 1 + layout.has_row_names
+        if position in (layout.gaps or ()):
+            if cell not in MISSING:
+                raise ValueError(
+                    f"Line {line.number}, column {column} has a value, but the lines above have "
+                    "none. Fill them in, or make the whole column NaN if the sample is missing."
+                )
+        elif not _is_number(cell, layout.decimal):
             raise ValueError(
                 f"Line {line.number}, column {column} {_fault(cell, column, line, layout)}"
             )
@@ -139,7 +150,7 @@ def _overruns(line: Line, layout: Layout) -> bool:
 
 def _could_be_empty_row(line: Line, layout: Layout) -> bool:
     """A name with nothing after it is a missing sample only if its separators are there."""
-    return not line.cells or line.text.count(layout.separator) >= layout.width - 1
+    return line.text.count(layout.separator) >= layout.width - 1
 
 
 def _is_number(cell: str, decimal: str) -> bool:
@@ -153,7 +164,8 @@ def _is_number(cell: str, decimal: str) -> bool:
 
 def _fault(cell: str, column: int, line: Line, layout: Layout) -> str:
     if cell in MISSING:
-        return "has no value. Fill it in, or make the whole row NaN if the sample is missing."
+        sample = "row" if layout.gaps is None else "column"
+        return f"has no value. Fill it in, or make the whole {sample} NaN if the sample is missing."
     fault = f"has {cell[:40]!r}, which is not a finite number."
     if "inf" in cell.lower() and is_numeral(cell):
         return fault

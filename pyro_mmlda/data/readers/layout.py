@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TextIO
 
-from pyro_mmlda.data.readers.lines import SEPARATORS, Line, counts_up, is_numeral, is_word
+from pyro_mmlda.data.readers.lines import MISSING, SEPARATORS, Line, counts_up, is_numeral, is_word
+from pyro_mmlda.data.readers.options import Options
 
 SAMPLE_LINES = 40
 _RISING_ROWS = 10
@@ -15,15 +16,6 @@ _RISING_ROWS = 10
 _ID_HEADING = re.compile(r"(?i)(.*[ _.])?id|index|name|sample|row|no\.|#|unnamed: 0")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-
-
-@dataclass(frozen=True)
-class Hints:
-    """What the user said outright. None leaves it to the file."""
-
-    header: bool | None
-    row_names: bool | None
-    decimal: str | None
 
 
 @dataclass(frozen=True)
@@ -37,9 +29,11 @@ class Layout:
     """Room for these and for trailing separators."""
     header: list[str] | None
     has_row_names: bool
+    gaps: frozenset[int] | None
+    """Where samples are columns, the missing ones, counted from the first column of numbers."""
 
     @classmethod
-    def of(cls, file: TextIO, hints: Hints) -> "Layout":
+    def of(cls, file: TextIO, options: Options) -> "Layout":
         lines = _first_lines(file)
         widths = [len(line.cells) for line in lines if line.has_numbers]
         if not widths:
@@ -49,20 +43,25 @@ class Layout:
             )
         width = max(statistics.multimode(widths))
         above, rows = _split_at_numbers(lines, width)
-        heading = None if hints.header is False else _worded_header(above, rows, width)
+        may_have_header = options.header is None or options.header
+        heading = _worded_header(above, rows, width) if may_have_header else None
         if heading is None:
             if above:  # A spreadsheet writes the gap under a title as bare separators.
                 rows = list(itertools.dropwhile(lambda line: not line.cells, rows))
-            if hints.header or (hints.header is None and _starts_with_numbered_header(rows, width)):
+            if options.header or (
+                options.header is None and _starts_with_numbered_header(rows, width)
+            ):
                 heading, *rows = rows
         if not any(row.cells for row in rows):
             raise ValueError("It has a header, but no rows.")
         header = None if heading is None else _padded(heading, rows, width)
-        named = _has_row_names(header, rows) if hints.row_names is None else hints.row_names
-        decimal = hints.decimal or _decimal_mark(rows, named)
+        named = _has_row_names(header, rows) if options.row_names is None else options.row_names
+        decimal = options.decimal or _decimal_mark(rows, named)
         separator = rows[0].separator
         n_separators = 0 if separator == " " else max(row.text.count(separator) for row in rows)
-        return cls(separator, decimal, rows[0], width, max(width, n_separators) + 1, header, named)
+        n_fields = max(width, n_separators) + 1
+        gaps = _gaps(rows, named) if options.samples == "columns" else None
+        return cls(separator, decimal, rows[0], width, n_fields, header, bool(named), gaps)
 
 
 def _first_lines(file: TextIO) -> list[Line]:
@@ -160,6 +159,11 @@ def _has_row_names(header: list[str] | None, rows: list[Line]) -> bool:
             "it could be row names or data. Pass row_names=True or row_names=False."
         )
     return False
+
+
+def _gaps(rows: list[Line], has_row_names: bool) -> frozenset[int]:
+    columns = zip(*(row.cells[has_row_names:] for row in rows if row.cells), strict=False)
+    return frozenset(n for n, cells in enumerate(columns) if MISSING.issuperset(cells))
 
 
 def _first_column(rows: list[Line]) -> list[str]:

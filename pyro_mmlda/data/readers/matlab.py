@@ -4,20 +4,16 @@ import struct
 import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import numpy as np
 import scipy.io
-from scipy import sparse
 
 from pyro_mmlda.data.matrices import Matrix
-from pyro_mmlda.data.readers.arrays import checked_sparse, is_matrix
+from pyro_mmlda.data.readers.arrays import is_matrix, with_samples_in_rows
 from pyro_mmlda.data.readers.limits import check_shape, check_values
-from pyro_mmlda.data.structure import check_name
+from pyro_mmlda.data.readers.options import AXES, SampleAxis
 
-SampleAxis: TypeAlias = Literal["rows", "columns"]
-
-_AXES: tuple[SampleAxis, SampleAxis] = ("rows", "columns")
 _HEADER_BYTES = 128
 _COMPRESSED_TAG = 15
 
@@ -32,9 +28,7 @@ def read_mat(path: Path, samples: SampleAxis | None) -> dict[str, Matrix]:
         return {}
     vectors = [value for value in variables.values() if is_matrix(value) and 1 in value.shape]
     samples = samples or _sample_axis(views, {max(vector.shape) for vector in vectors})
-    check_name("value of samples", samples, _AXES)
-    turned = {name: view.T if samples == "columns" else view for name, view in views.items()}
-    return {name: checked_sparse(x) if sparse.issparse(x) else x for name, x in turned.items()}
+    return {name: with_samples_in_rows(view, samples) for name, view in views.items()}
 
 
 def _is_table(value: Any) -> bool:
@@ -66,7 +60,7 @@ def _sample_axis(views: Mapping[str, Any], label_counts: Collection[int]) -> Sam
             "To read them all the same, pass samples='rows' or samples='columns'."
         )
     if len(candidates := labelled or shared) == 1 or len(views) == 1:
-        return _AXES[candidates[0]]
+        return AXES[candidates[0]]
     raise ValueError(
         f"Every view has the shape {first}, so samples could be rows or columns. "
         "Pass samples='rows' or samples='columns'."
