@@ -36,15 +36,6 @@ HABITS = {
 }
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(text, encoding="utf-8", **options):
-        (tmp_path / "counts.txt").write_bytes(text.encode(encoding))
-        return read_matrix(tmp_path / "counts.txt", **options)
-
-    return read
-
-
 @pytest.mark.parametrize("habit", HABITS)
 @pytest.mark.parametrize("separator", ["\t", ";", ",", " "])
 def test_an_ordinary_file_reads_like_a_clean_one(read, separator, habit):
@@ -145,7 +136,7 @@ def test_a_fault_far_down_is_found(read, fault):
     ],
 )
 def test_an_ambiguous_file_asks_for_the_option_that_settles_it(read, text, option, readings):
-    with pytest.raises(ValueError, match=f"(?i)line 1 .*{option}="):
+    with pytest.raises(ValueError, match=f"(?i)line 1[ ,].*{option}="):
         read(text)
     for value, expected in readings.items():
         np.testing.assert_array_equal(read(text, **{option: value}), expected)

@@ -3,7 +3,6 @@
 import math
 import re
 import warnings
-from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -13,22 +12,20 @@ import pandas as pd
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.readers.layout import Layout
 from pyro_mmlda.data.readers.limits import check_shape
-from pyro_mmlda.data.readers.lines import MISSING, Line, is_numeral
+from pyro_mmlda.data.readers.lines import MISSING, Line, is_numeral, lines_from
 from pyro_mmlda.data.readers.options import Options
-from pyro_mmlda.data.readers.survey import Survey
 
 _TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum|all|合計|総計|計")
 
 
 def read_delimited(file: TextIO, options: Options) -> Array | pd.DataFrame:
     layout = Layout.of(file, options)
-    survey = Survey.of(file, layout.separator)
-    check_shape((survey.n_lines, layout.width))
+    check_shape((layout.survey.n_lines, layout.width))
     _check_row(layout.first_row, layout)
     try:
-        values, names = _parse(file, layout, survey)
+        values, names = _parse(file, layout)
     except ValueError:
-        for line in _lines(file, layout):
+        for line in lines_from(file, layout.first_row):
             _check_row(line, layout)
             if _overruns(line, layout):
                 raise ValueError(f"Line {line.number} ends in stray separators.") from None
@@ -45,7 +42,7 @@ def read_delimited(file: TextIO, options: Options) -> Array | pd.DataFrame:
     return table
 
 
-def _parse(file: TextIO, layout: Layout, survey: Survey) -> tuple[Array, list[str]]:
+def _parse(file: TextIO, layout: Layout) -> tuple[Array, list[str]]:
     """One row for every line, blank ones too, so that a row's number gives its line."""
     names = []
 
@@ -54,21 +51,21 @@ def _parse(file: TextIO, layout: Layout, survey: Survey) -> tuple[Array, list[st
         names.append(name.strip())
         return 0
 
-    source, n_skipped = _source(file, layout, survey)
+    source, n_skipped = _source(file, layout)
     # Whole numbers parse twice as fast when no dtype is asked for, so it is checked afterwards.
     with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
         frame = pd.read_csv(
             source,
             encoding=file.encoding,
             compression=None,
-            sep=r"\s+" if layout.separator == " " and survey.has_tabs else layout.separator,
+            sep=r"\s+" if layout.separator == " " and layout.survey.has_tabs else layout.separator,
             decimal=layout.decimal,
             skiprows=n_skipped,
             names=range(layout.n_fields),
             converters={0: set_aside} if layout.has_row_names else None,
             na_values=[mark + padding for mark in MISSING for padding in ("", " ")],
             keep_default_na=False,
-            skipinitialspace=survey.has_padding,
+            skipinitialspace=layout.survey.has_padding,
             skip_blank_lines=False,
         )
     if any(dtype.kind not in "iuf" for dtype in set(frame.dtypes)):
@@ -81,14 +78,14 @@ def _parse(file: TextIO, layout: Layout, survey: Survey) -> tuple[Array, list[st
     return values[:, layout.has_row_names : layout.width], names
 
 
-def _source(file: TextIO, layout: Layout, survey: Survey) -> tuple[TextIO | Path, int]:
+def _source(file: TextIO, layout: Layout) -> tuple[TextIO | Path, int]:
     """What pandas is to read, and how many lines it must skip there.
 
     Given a path, it may use several threads. But names must come in order, and it miscounts lone
     returns, which the open file translates.
     """
     n_above = layout.first_row.number - 1
-    if not layout.has_row_names and not survey.has_lone_returns:
+    if not layout.has_row_names and not layout.survey.has_lone_returns:
         return Path(file.name).absolute(), n_above
     file.seek(0)
     for _ in range(n_above):
@@ -104,7 +101,7 @@ def _blank_rows(file: TextIO, layout: Layout, values: Array) -> list[int]:
     doubtful = np.flatnonzero(~is_whole).tolist()
     last_whole = np.flatnonzero(is_whole).max(initial=0)
     blank = []
-    for row, line in zip(doubtful, _lines(file, layout, set(doubtful)), strict=False):
+    for row, line in zip(doubtful, lines_from(file, layout.first_row, set(doubtful)), strict=False):
         _check_row(line, layout)
         if line.cells:
             continue
@@ -182,7 +179,9 @@ def _refuse_totals(table: pd.DataFrame, file: TextIO, layout: Layout) -> None:
     """A spreadsheet's margins would pass for one more sample and one more feature."""
     name, heading = str(table.index[-1]), str(table.columns[-1])
     if _TOTAL.fullmatch(name):
-        number = max(line.number for line in _lines(file, layout) if name in line.text)
+        number = max(
+            line.number for line in lines_from(file, layout.first_row) if name in line.text
+        )
         raise ValueError(f"Line {number}, {name!r}, looks like totals. Delete or rename it.")
     if _TOTAL.fullmatch(heading):
         others, last = table.iloc[:, :-1].sum(axis=1), table.iloc[:, -1].fillna(0)
@@ -191,12 +190,3 @@ def _refuse_totals(table: pd.DataFrame, file: TextIO, layout: Layout) -> None:
                 f"From line {layout.first_row.number}, column {heading!r} is the sum of the "
                 "others. Delete or rename it."
             )
-
-
-def _lines(file: TextIO, layout: Layout, rows: Container[int] | None = None) -> Iterator[Line]:
-    """The lines of the given rows, or of all."""
-    first = layout.first_row.number
-    file.seek(0)
-    for number, text in enumerate(file, 1):
-        if number >= first and (rows is None or number - first in rows):
-            yield Line(number, text, layout.separator)

@@ -1,21 +1,28 @@
 """Working out, from its first lines, how a table is laid out."""
 
 import itertools
-import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TextIO
 
-from pyro_mmlda.data.readers.lines import MISSING, SEPARATORS, Line, counts_up, is_numeral, is_word
+from pyro_mmlda.data.readers.decimal_mark import decimal_mark, refuse_comma_in_both_roles
+from pyro_mmlda.data.readers.id_columns import is_id_heading, is_stray_id_column, looks_like_ids
+from pyro_mmlda.data.readers.lines import (
+    MISSING,
+    SEPARATORS,
+    Line,
+    counts_up,
+    is_numbering,
+    is_numeral,
+    is_word,
+    lines_from,
+)
+from pyro_mmlda.data.readers.numeric_header import looks_like_a_header
 from pyro_mmlda.data.readers.options import Options
+from pyro_mmlda.data.readers.survey import Survey
 
 SAMPLE_LINES = 40
-_RISING_ROWS = 10
-
-_ID_HEADING = re.compile(r"(?i)(.*[ _.])?id|index|name|sample|row|no\.|#|unnamed: 0")
-_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class Layout:
     has_row_names: bool
     gaps: frozenset[int] | None
     """Where samples are columns, the missing ones, counted from the first column of numbers."""
+    survey: Survey
 
     @classmethod
     def of(cls, file: TextIO, options: Options) -> "Layout":
@@ -42,26 +50,23 @@ class Layout:
                 "semicolons, commas or spaces."
             )
         width = max(statistics.multimode(widths))
-        above, rows = _split_at_numbers(lines, width)
-        may_have_header = options.header is None or options.header
-        heading = _worded_header(above, rows, width) if may_have_header else None
-        if heading is None:
-            if above:  # A spreadsheet writes the gap under a title as bare separators.
-                rows = list(itertools.dropwhile(lambda line: not line.cells, rows))
-            if options.header or (
-                options.header is None and _starts_with_numbered_header(rows, width)
-            ):
-                heading, *rows = rows
-        if not any(row.cells for row in rows):
-            raise ValueError("It has a header, but no rows.")
-        header = None if heading is None else _padded(heading, rows, width)
-        named = _has_row_names(header, rows) if options.row_names is None else options.row_names
-        decimal = options.decimal or _decimal_mark(rows, named)
+        header, rows = _header_and_rows(lines, width, options.header)
+        named = bool(
+            _has_row_names(header, rows) if options.row_names is None else options.row_names
+        )
+        if header:
+            _refuse_stray_ids(header, rows)
         separator = rows[0].separator
+        survey = Survey.of(file, separator)
+        if options.decimal == "," and header is None:
+            refuse_comma_in_both_roles(rows)
+        decimal = options.decimal or (
+            decimal_mark(rows, lines_from(file, rows[0]), named) if survey.has_marks else "."
+        )
         n_separators = 0 if separator == " " else max(row.text.count(separator) for row in rows)
         n_fields = max(width, n_separators) + 1
         gaps = _gaps(rows, named) if options.samples == "columns" else None
-        return cls(separator, decimal, rows[0], width, n_fields, header, bool(named), gaps)
+        return cls(separator, decimal, rows[0], width, n_fields, header, named, gaps, survey)
 
 
 def _first_lines(file: TextIO) -> list[Line]:
@@ -73,6 +78,21 @@ def _first_lines(file: TextIO) -> list[Line]:
             raise ValueError(f"Line {number} leaves a quote open. Keep each name on one line.")
     readings = [[Line(*line, separator) for line in sample] for separator in SEPARATORS]
     return max(readings, key=lambda lines: sum(len(x.cells) > 1 and x.has_numbers for x in lines))
+
+
+def _header_and_rows(
+    lines: list[Line], width: int, has_header: bool | None
+) -> tuple[list[str] | None, list[Line]]:
+    above, rows = _split_at_numbers(lines, width)
+    heading = _worded_header(above, rows, width) if has_header in (None, True) else None
+    if heading is None:
+        if above:  # A spreadsheet writes the gap under a title as bare separators.
+            rows = list(itertools.dropwhile(lambda line: not line.cells, rows))
+        if has_header or (has_header is None and _starts_with_numbered_header(rows, width)):
+            heading, *rows = rows
+    if not any(row.cells for row in rows):
+        raise ValueError("It has a header, but no rows.")
+    return None if heading is None else _padded(heading, rows, width), rows
 
 
 def _split_at_numbers(lines: list[Line], width: int) -> tuple[list[Line], list[Line]]:
@@ -113,17 +133,19 @@ def _starts_with_numbered_header(rows: list[Line], width: int) -> bool:
     first, *others = rows
     if not first.has_numbers or not others:
         return False
-    corner, *rest = first.cells
-    if _ID_HEADING.fullmatch(corner) or (_lacks_corner(first, others, width) and counts_up(rest)):
+    (corner, *rest), names = first.cells, _first_column(others)
+    if is_id_heading(corner) and not (_are_words(names) and any(map(is_id_heading, names))):
         return True
-    if not corner and (counts_up(rest) or _looks_like_names(_first_column(others))):
+    if _lacks_corner(first, others, width):
+        return counts_up(rest) or (is_numeral(corner) and _are_words(names))
+    if not corner and (counts_up(rest) or _looks_like_names(names)):
         return True
     numbers = first.cells if is_numeral(corner) else rest
-    if len(first.cells) == width and _is_numbering(numbers):
-        if _is_numbering(numbers + others[0].cells[-len(numbers) :]):
-            return False
+    if len(first.cells) != width or is_numbering(numbers + others[0].cells[-len(numbers) :]):
+        return False
+    if is_numbering(numbers) or looks_like_a_header(first, others):
         raise ValueError(
-            f"Line {first.number} counts {', '.join(numbers[:3])}, ..., so it could be column "
+            f"Line {first.number} has {', '.join(first.cells[:4])}, ..., which could be column "
             "names or data. Pass header=True or header=False."
         )
     return False
@@ -150,20 +172,32 @@ def _has_row_names(header: list[str] | None, rows: list[Line]) -> bool:
     column = _first_column(rows)
     if _are_words(column) or (header and not header[0]):
         return True
-    if header and _ID_HEADING.fullmatch(header[0]) and len(set(column)) == len(column):
+    if header and is_id_heading(header[0]) and len(set(column)) == len(column):
         return True
-    only_rises = len(column) >= _RISING_ROWS and min(_steps(column), default=0) > 0
-    if _is_numbering(column) or (header and only_rises):
+    if looks_like_ids(_columns(rows), header):
         raise ValueError(
-            f"From line {rows[0].number} the first column counts {', '.join(column[:3])}, ..., so "
-            "it could be row names or data. Pass row_names=True or row_names=False."
+            f"From line {rows[0].number} the first column has {', '.join(column[:3])}, ..., which "
+            "could be row names or data. Pass row_names=True or row_names=False."
         )
     return False
 
 
+def _refuse_stray_ids(header: list[str], rows: list[Line]) -> None:
+    for heading, column in zip(header[1:], _columns(rows)[1:], strict=False):
+        if is_stray_id_column(heading, column):
+            raise ValueError(
+                f"From line {rows[0].number}, column {heading!r} looks like row names, which only "
+                "the first column may hold. Move, delete or rename it."
+            )
+
+
 def _gaps(rows: list[Line], has_row_names: bool) -> frozenset[int]:
-    columns = zip(*(row.cells[has_row_names:] for row in rows if row.cells), strict=False)
+    columns = _columns(rows)[has_row_names:]
     return frozenset(n for n, cells in enumerate(columns) if MISSING.issuperset(cells))
+
+
+def _columns(rows: list[Line]) -> list[tuple[str, ...]]:
+    return list(itertools.zip_longest(*(row.cells for row in rows if row.cells), fillvalue=""))
 
 
 def _first_column(rows: list[Line]) -> list[str]:
@@ -176,32 +210,3 @@ def _looks_like_names(column: Sequence[str]) -> bool:
 
 def _are_words(column: Sequence[str]) -> bool:
     return any(map(is_word, column)) and not any(map(is_numeral, column))
-
-
-def _is_numbering(cells: Sequence[str]) -> bool:
-    """Whether the cells count up for longer than small counts are likely to by chance."""
-    return set(_steps(cells)) == {1} and len(cells) >= (3 if "0" in cells else 4)
-
-
-def _steps(cells: Sequence[str]) -> list[int]:
-    """The differences between neighbours. Empty unless all are whole numbers."""
-    numbers = map(int, cells) if all(map(str.isdecimal, cells)) else []
-    return [after - before for before, after in itertools.pairwise(numbers)]
-
-
-def _decimal_mark(rows: list[Line], has_row_names: bool) -> str:
-    """A mark before exactly three digits proves nothing, since it may set off thousands."""
-    separator = rows[0].separator
-    if separator == ",":
-        return "."
-    rows = [row for row in rows if "," in row.text or "." in row.text]
-    cells = [(row.number, cell) for row in rows for cell in row.cells[has_row_names:]]
-    marked = [(number, cell) for number, cell in cells if "," in cell or "." in cell]
-    telling = [cell for _, cell in marked if not _THOUSANDS.fullmatch(cell)]
-    # Semicolons come from the countries that write a thousand as 1.000.
-    if separator == ";" and marked and not telling:
-        raise ValueError(
-            f"Line {marked[0][0]} has {marked[0][1]!r}, which could be a fraction or thousands. "
-            "Save it without thousands separators, or pass decimal='.' or decimal=','."
-        )
-    return "," if any(map(_DECIMAL_COMMA.fullmatch, telling)) else "."

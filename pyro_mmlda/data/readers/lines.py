@@ -1,10 +1,12 @@
 """One line of delimited text, and what its cells look like."""
 
 import csv
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TextIO
 
 SEPARATORS = ("\t", ";", ",", " ")
 """In order of trust: a comma may be a decimal mark, and a space may be part of a name."""
@@ -27,6 +29,13 @@ def is_word(cell: str) -> bool:
 def counts_up(cells: Sequence[str]) -> bool:
     """Whether the cells are 0, 1, 2, ... or 1, 2, 3, ..., as automatic labels are."""
     return any(all(cell == str(n) for n, cell in enumerate(cells, first)) for first in (0, 1))
+
+
+def is_numbering(cells: Sequence[str]) -> bool:
+    """Whether the cells count up for longer than small counts are likely to by chance."""
+    if len(cells) < (3 if "0" in cells else 4) or not all(map(str.isdecimal, cells)):
+        return False
+    return all(int(after) - int(before) == 1 for before, after in itertools.pairwise(cells))
 
 
 @dataclass(frozen=True)
@@ -73,3 +82,11 @@ class Line:
         rest = self.cells[1:]
         is_filler = len(set(rest)) == 1 and not any(map(str.isalnum, rest[0]))
         return not self.has_numbers and not is_filler and any(map(is_word, rest))
+
+
+def lines_from(file: TextIO, first: Line, rows: Container[int] | None = None) -> Iterator[Line]:
+    """The file's lines from this one on, or those of them at the given distances from it."""
+    file.seek(0)
+    for number, text in enumerate(file, 1):
+        if number >= first.number and (rows is None or number - first.number in rows):
+            yield Line(number, text, first.separator)

@@ -15,6 +15,8 @@ class Survey:
     has_padding: bool = False
     has_tabs: bool = False
     has_lone_returns: bool = False
+    has_marks: bool = False
+    """Whether there is anything that could be a decimal mark."""
 
     @classmethod
     def of(cls, file: TextIO, separator: str) -> "Survey":
@@ -27,6 +29,7 @@ class Survey:
             survey.has_padding |= _has_spare_space(block) if separator == " " else b" " in block
             survey.has_tabs |= b"\t" in block
             survey.has_lone_returns |= n_returns > 0
+            survey.has_marks |= b"." in block or (separator != "," and b"," in block)
         return survey
 
 
