@@ -1,8 +1,13 @@
 import contextlib
+import errno
 import io
+import os
 import re
 import shutil
+import signal
+from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -10,12 +15,15 @@ import pytest
 import scipy.io
 from scipy import sparse
 
-from pyro_mmlda import load, matched_accuracy
+from pyro_mmlda import DeepMMLDA, Training, load, matched_accuracy
+from pyro_mmlda.cli import fit
 from pyro_mmlda.cli.main import main
 
 KINDS = np.arange(30) % 3
 COUNTS = np.random.default_rng(0).poisson(0.2 + 9 * np.eye(3)[KINDS], (2, 30, 3))
 FIT = "fit --concept object 3 image.txt --concept =motion 3 angles=joints.csv"
+REFIT = [*FIT.split(), "--overwrite"]
+DENIED = PermissionError(errno.EACCES, "Access is denied")
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +99,7 @@ def test_other_methods_on_a_file_of_several_modalities(tmp_path, monkeypatch, me
     [
         (FIT, "", "model.safetensors exists"),
         ("fit --out image.txt --concept a 3 image.txt", "", "not a folder"),
-        ("fit --out new --concept a 3 absent.txt", "", "absent.txt"),
+        ("fit --out new --concept a 3 absent.txt", "", "absent.txt: No such file"),
         ("fit --out new --concept a image.txt", "", "a number of categories"),
         ("fit --out new --concept a auto image.txt", "", "--method rsb"),
         ("fit --out new --concept a 3 image.txt --method rsb --topics 2", "", "take --topics"),
@@ -106,6 +114,13 @@ def test_other_methods_on_a_file_of_several_modalities(tmp_path, monkeypatch, me
         ("fit --out new --concept a 3 image.npy --encoding cp932", "", "--encoding 'cp932' has"),
         ("fit --out new --concept a 3 image.txt --encoding jis", "", "unknown encoding: jis"),
         ("predict results image.npy --decimal ,", "", "--decimal ',' has no meaning"),
+        ("fit --out new --concept a 3 results", "", "results: It is a folder"),
+        ("fit --out new --concept a 3 other.txt", "", "other.txt: It is empty"),
+        ("fit --out new --concept a 3 image.txt --gaussian imag", "", "'imag'"),
+        ("fit --out new --concept a 3 image.txt --encoding utf-16", "", "image.txt: .*--encoding"),
+        ("predict results image.txt --overwrite", "", "--overwrite needs --out"),
+        ("predict results image.txt --overwrite --out results", "", "results is a folder"),
+        ("predict absent image.txt", "", "absent"),
         ("predict results joints.csv", "", "MODALITY=FILE"),
         ("predict results image=other.txt", "5,1\n", "2 features"),
         ("predict image.txt image.txt", "", "not a whole pyro_mmlda model"),
@@ -117,6 +132,114 @@ def test_a_failure_is_one_line_and_changes_nothing(folder, capsys, command, othe
     assert main(command.split()) == 1
     assert re.fullmatch(f"pyro-mmlda: error: .*{complaint}.*\n", capsys.readouterr().err)
     assert contents(folder) == before
+
+
+def test_any_error_of_the_library_is_one_line(folder, capsys, monkeypatch):
+    monkeypatch.setattr(DeepMMLDA, "fit", Mock(side_effect=TypeError("Not\nnumbers.")))
+    assert main(REFIT) == 1
+    assert capsys.readouterr().err == "pyro-mmlda: error: Not numbers.\n"
+
+
+@pytest.fixture
+def quick(folder, monkeypatch):
+    """Skips the training and the pictures, and makes every result differ from the earlier one."""
+    model = load("results/model.safetensors")
+    monkeypatch.setattr(DeepMMLDA, "fit", lambda self, X: vars(self).update(vars(model)))
+    monkeypatch.setattr(fit, "write_report", lambda model, X, path: path.write_text("report"))
+    for name in fit.RESULTS:
+        Path("results", name).write_text(f"earlier {name}")
+
+
+def before_replacing(monkeypatch, path, action):
+    """Act when a file is first about to be moved to this path."""
+    replace, actions = os.replace, [action]
+
+    def replace_after_action(source, target):
+        if Path(target) == Path(path) and actions:
+            actions.pop()()
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", replace_after_action)
+
+
+def press_ctrl_c(*args):
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("name", fit.RESULTS)
+def test_a_result_that_is_open_elsewhere_leaves_all_as_they_were(
+    folder, quick, capsys, monkeypatch, name
+):
+    if name != fit.MODEL:
+        Path("results", fit.MODEL).unlink()  # Undoing must also remove a file that is new.
+    before = contents(folder)
+    before_replacing(monkeypatch, f"results/{name}", Mock(side_effect=DENIED))
+    assert main(REFIT) == 1
+    assert re.fullmatch(f".*Cannot write results.{name}: .*close it.*\n", capsys.readouterr().err)
+    assert contents(folder) == before
+
+
+def test_predict_keeps_a_table_that_is_open_elsewhere(folder, capsys, monkeypatch):
+    before = contents(folder)
+    before_replacing(monkeypatch, "joints.csv", Mock(side_effect=DENIED))
+    assert main(["predict", "results", "image.txt", "--out", "joints.csv", "--overwrite"]) == 1
+    assert "Cannot write joints.csv" in capsys.readouterr().err
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("step", ["os.fsync", "pyro_mmlda.cli.fit.write_report", "shutil.copy2"])
+def test_a_full_disk_leaves_all_results_as_they_were(folder, quick, capsys, monkeypatch, step):
+    before = contents(folder)
+    monkeypatch.setattr(step, Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+    assert main(REFIT) == 1
+    assert re.fullmatch(".*Cannot write results.*: No space left.*\n", capsys.readouterr().err)
+    assert contents(folder) == before
+
+
+def test_earlier_results_outlast_a_failure_to_put_them_back(folder, quick, capsys, monkeypatch):
+    def lose_the_drive():
+        monkeypatch.setattr(os, "replace", Mock(side_effect=DENIED))
+        raise DENIED
+
+    before_replacing(monkeypatch, "results/report.html", lose_the_drive)
+    assert main(REFIT) == 1
+    kept = Path(re.search("move them from (.*)[.]", capsys.readouterr().err)[1])
+    assert [(kept / n).read_text() for n in fit.RESULTS] == [f"earlier {n}" for n in fit.RESULTS]
+
+
+def test_ctrl_c_in_training_keeps_the_model_beside_the_earlier_results(folder, capsys, monkeypatch):
+    stopped = partial(DeepMMLDA, training=Training(callbacks=[press_ctrl_c]))
+    monkeypatch.setitem(fit._METHODS, "deep", stopped)
+    for number in (1, 2):
+        before, kept = contents(folder), Path(f"results/interrupted-{number}.safetensors")
+        assert main(REFIT) == 130
+        assert capsys.readouterr().err.endswith(f"the model so far is in {kept}.\n")
+        assert contents(folder) == before | {folder / kept: kept.read_bytes()}
+    assert main(["predict", str(kept), "image.txt"]) == 0
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize(
+    ("step", "added"),
+    [("inputs.read_matrix", []), ("fit.write_report", ["interrupted-1.safetensors"])],
+)
+def test_ctrl_c_outside_training_changes_no_result(folder, quick, monkeypatch, step, added):
+    def turn_it_into_an_error(*args, **kwargs):
+        with contextlib.suppress(KeyboardInterrupt):
+            press_ctrl_c()
+        raise ImportError
+
+    before = contents(folder)
+    monkeypatch.setattr(f"pyro_mmlda.cli.{step}", turn_it_into_an_error)
+    assert main(REFIT) == 130
+    assert [path.name for path, _ in contents(folder).items() - before.items()] == added
+
+
+def test_ctrl_c_between_two_moves_lets_them_finish(folder, quick, monkeypatch):
+    before_replacing(monkeypatch, "results/assignments.csv", press_ctrl_c)
+    assert main(REFIT) == 0
+    assert sorted(path.name for path in Path("results").iterdir()) == sorted(fit.RESULTS)
+    assert not any(text.startswith(b"earlier") for text in contents(Path("results")).values())
 
 
 def test_a_usage_error_is_one_line(capsys):

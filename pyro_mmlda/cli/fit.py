@@ -1,12 +1,16 @@
 """Fit concepts to their files, and write the model, the assignments and a report."""
 
 import argparse
+import itertools
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pyro_mmlda import RSBMMLDA, Concept, DeepMMLDA, GibbsMMLDA, write_report
+from pyro_mmlda.cli.assignments import assignments_csv, write_assignments
 from pyro_mmlda.cli.inputs import Inputs, add_reading_options
-from pyro_mmlda.cli.outputs import CSV_ENCODING, assignments_csv, staged
+from pyro_mmlda.cli.interrupts import ctrl_c
+from pyro_mmlda.cli.results import check_destination, write_results
 
 MODEL, ASSIGNMENTS, REPORT = RESULTS = "model.safetensors", "assignments.csv", "report.html"
 _METHODS: dict[str, Any] = {"deep": DeepMMLDA, "gibbs": GibbsMMLDA, "rsb": RSBMMLDA}
@@ -46,14 +50,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with staged(arguments.out, RESULTS, arguments.overwrite) as stage:
-        inputs = Inputs(arguments, widths={})
-        estimator = _estimator(arguments, _concepts(arguments, inputs))
-        data = inputs.data()
-        estimator.fit(data).save(stage / MODEL)
-        (stage / ASSIGNMENTS).write_text(assignments_csv(estimator, data), CSV_ENCODING)
-        write_report(estimator, data, stage / REPORT)
+    check_destination(arguments.out, RESULTS, arguments.overwrite)
+    inputs = Inputs(arguments, widths={})
+    estimator = _estimator(arguments, _concepts(arguments, inputs))
+    data = inputs.data()
+    estimator.fit(data)
+    try:
+        ctrl_c.raise_if_pressed()  # An estimator takes it to mean "stop training", and returns.
+        with ctrl_c.heeded():
+            writers = {
+                MODEL: estimator.save,
+                ASSIGNMENTS: partial(write_assignments, assignments_csv(estimator, data)),
+                REPORT: partial(write_report, estimator, data),
+            }
+            write_results(arguments.out, writers, arguments.overwrite)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(_keep_interrupted(estimator, arguments.out)) from None
     print(f"Fitted {len(data):,} rows. Wrote {', '.join(RESULTS)} in {arguments.out}.")
+
+
+def _keep_interrupted(estimator: Any, folder: Path) -> str:
+    """Save the work so far under a name of its own, and say where it is."""
+    ctrl_c.ignore_from_now()
+    names = (f"interrupted-{number}.safetensors" for number in itertools.count(1))
+    name = next(name for name in names if not (folder / name).exists())
+    write_results(folder, {name: estimator.save}, overwrite=False)
+    return f"No results were written, but the model so far is in {folder / name}."
 
 
 def _concepts(arguments: argparse.Namespace, inputs: Inputs) -> dict[str, Concept]:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from pyro_mmlda.cli import demo, fit, predict
 from pyro_mmlda.cli.inputs import in_option_terms
+from pyro_mmlda.cli.interrupts import ctrl_c
 
 _PROGRAM = "pyro-mmlda"
 
@@ -19,6 +20,23 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    with ctrl_c.watched(), warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            with ctrl_c.heeded():
+                arguments = _parser().parse_args(argv)
+                arguments.run(arguments)
+        except KeyboardInterrupt as interrupt:
+            ctrl_c.ignore_from_now()
+            _say("error", f"Interrupted. {interrupt}")
+            return 130
+        except Exception as error:
+            _say("error", _explained(error))
+            return 1
+    return 0
+
+
+def _parser() -> _Parser:
     parser = _Parser(prog=_PROGRAM, description="Find categories in multimodal counts.")
     commands = parser.add_subparsers(required=True)
     for name, module in {"demo": demo, "fit": fit, "predict": predict}.items():
@@ -26,18 +44,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
         if module is not demo:
             module.add_arguments(command)
-    arguments = parser.parse_args(argv)
-    with warnings.catch_warnings():
-        warnings.showwarning = _show_warning
-        try:
-            arguments.run(arguments)
-        except (ValueError, OSError, FloatingPointError, MemoryError) as error:
-            _say("error", in_option_terms(str(error)) or type(error).__name__)
-            return 1
-        except KeyboardInterrupt:
-            _say("error", "Interrupted.")
-            return 130
-    return 0
+    return parser
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    if isinstance(error, ValueError | TypeError | OSError | FloatingPointError):
+        return in_option_terms(str(error))
+    return f"{type(error).__name__}: {error}"
 
 
 def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:

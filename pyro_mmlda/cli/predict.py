@@ -1,12 +1,14 @@
 """Assign new rows to a saved model's categories, from any of its modalities."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from pyro_mmlda import load
+from pyro_mmlda.cli.assignments import assignments_csv, write_assignments
 from pyro_mmlda.cli.fit import MODEL
 from pyro_mmlda.cli.inputs import Inputs, add_reading_options
-from pyro_mmlda.cli.outputs import CSV_ENCODING, assignments_csv, staged
+from pyro_mmlda.cli.results import check_destination, write_results
 from pyro_mmlda.estimators.topic_estimator import TopicEstimator
 
 
@@ -22,10 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if (out := arguments.out) is None:
+        if arguments.overwrite:
+            raise ValueError("--overwrite needs --out, since no file is written without it.")
         print(_assign(arguments), end="")
         return
-    with staged(out.parent, [out.name], arguments.overwrite) as stage:
-        (stage / out.name).write_text(_assign(arguments), CSV_ENCODING)
+    check_destination(out.parent, [out.name], arguments.overwrite)
+    writers = {out.name: partial(write_assignments, _assign(arguments))}
+    write_results(out.parent, writers, arguments.overwrite)
 
 
 def _assign(arguments: argparse.Namespace) -> str:

@@ -17,7 +17,8 @@ _THING = (
 )
 _NUMBER = "id|no|nr|num|number|idx|index|key|code|name|label|identifier"
 _ID = re.compile(
-    rf"(?:.* |{_THING}|[psu]|uu)?id|id (?:{_THING}|{_NUMBER}|ref)|(?:{_THING}) (?:no|nr|name)|.*番号"
+    rf"(?:.* |{_THING}|[psu]|uu)?id|id (?:{_THING}|{_NUMBER}|ref)"
+    rf"|(?:{_THING}) (?:no|nr|name)|.*番号"
 )
 _PLAIN_ID = re.compile(r"index|name|sample|row|no\.|#|unnamed: 0")
 _LABELS = re.compile(
