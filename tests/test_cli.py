@@ -31,6 +31,7 @@ def fitted(tmp_path_factory):
     with contextlib.chdir(tmp_path_factory.mktemp("fitted")):
         np.savetxt("image.txt", COUNTS[0], "%d", "\t", "\r\n")
         np.save("image.npy", COUNTS[0])
+        np.save("empty.npy", COUNTS[0, :0])
         names = ["=1+1", "台所", *(f"s{n}" for n in range(28))]
         pd.DataFrame(COUNTS[1], names, ["up", "down", "turn"]).to_csv("joints.csv")
         assert main(FIT.split()) == 0
@@ -120,6 +121,8 @@ def test_other_methods_on_a_file_of_several_modalities(tmp_path, monkeypatch, me
         ("fit --out new --concept a 3 image.txt --encoding utf-16", "", "image.txt: .*--encoding"),
         ("predict results image.txt --overwrite", "", "--overwrite needs --out"),
         ("predict results image.txt --overwrite --out results", "", "results is a folder"),
+        ("fit --out new --concept a 3 empty.npy", "", "empty.npy: It holds an empty matrix"),
+        ("fit --out new --concept a 3 image.txt --seed -1", "", "--seed must be 0 or more"),
         ("predict absent image.txt", "", "absent"),
         ("predict results joints.csv", "", "MODALITY=FILE"),
         ("predict results image=other.txt", "5,1\n", "2 features"),

@@ -97,6 +97,8 @@ def _concepts(arguments: argparse.Namespace, inputs: Inputs) -> dict[str, Concep
 
 
 def _estimator(arguments: argparse.Namespace, concepts: dict[str, Concept]) -> Any:
+    if arguments.seed < 0:
+        raise ValueError(f"--seed must be 0 or more, not {arguments.seed}.")
     estimator = _METHODS[arguments.method](concepts, random_state=arguments.seed)
     for option, parameter, value in (
         ("--topics", "n_topics", arguments.topics),

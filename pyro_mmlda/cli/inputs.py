@@ -60,6 +60,8 @@ class Inputs:
         for source in sources:
             name, path = _split(source)
             for modality, matrix in self._read(name, path).items():
+                if 0 in matrix.shape:
+                    raise ValueError(f"{path}: It holds an empty matrix, of shape {matrix.shape}.")
                 if self._widths and modality not in self._widths:
                     raise ValueError(
                         f"The model has no modality {modality!r}. Give {path} as MODALITY=FILE, "
