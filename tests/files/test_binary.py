@@ -35,9 +35,10 @@ def cell(*views):
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_format_reads_whole_and_is_refused_when_cut_short(tmp_path, name):
     WRITERS[name](path := tmp_path / name)
-    np.testing.assert_array_equal(dense(read_matrix(path)), IMAGE)
+    np.testing.assert_array_equal(dense(matrix := read_matrix(path)), IMAGE)
+    assert isinstance(matrix, sparse.csr_array) == (name in ("csc.npz", "coo.npz", "sparse.mtx"))
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-    with pytest.raises(ValueError, match=name):
+    with pytest.raises(ValueError, match=f"{name}: "):
         read_matrix(path)
 
 
@@ -51,7 +52,17 @@ def test_matrix_market_values_are_never_cut_short(tmp_path):
     (path := tmp_path / "a.mtx").write_text(text)
     assert read_matrix(path).toarray().tolist() == [[2.5, 100_000]]
     path.write_text(text.replace("2.5", "2,5"))
-    with pytest.raises(ValueError, match="Line 4 has a comma"):
+    with pytest.raises(ValueError, match="Line 4 has ','"):
+        read_matrix(path)
+
+
+@pytest.mark.parametrize(
+    ("end", "complaint"),
+    [("1.5e-", "It is cut short"), ("1\0\0\0", "Line 3 has"), ("1.5D+02\n", "Line 3 has 'D'")],
+)
+def test_damaged_matrix_market_is_refused_before_scipy_crashes_on_it(tmp_path, end, complaint):
+    (path := tmp_path / "a.mtx").write_text(f"{MARKET}1 1 1\n1 1 {end}")
+    with pytest.raises(ValueError, match=complaint):
         read_matrix(path)
 
 
@@ -65,7 +76,7 @@ def test_an_archive_gives_its_matrices_by_name(tmp_path):
 @pytest.mark.parametrize(("name", "save"), [("a.npy", np.save), ("a.npz", np.savez)])
 def test_pickles_are_refused(tmp_path, name, save):
     save(tmp_path / name, cell(IMAGE, WORDS))
-    with pytest.raises(ValueError, match="pickled"):
+    with pytest.raises(ValueError, match="It holds pickled"):
         read_matrix(tmp_path / name)
 
 

@@ -17,7 +17,10 @@ from pyro_mmlda.data.matrices import Matrix
 from pyro_mmlda.data.readers.limits import check_shape, check_values
 from pyro_mmlda.data.readers.options import SampleAxis
 
-_COMMA_IN_DATA = re.compile(rb"^[^%,\n]*+,", re.MULTILINE)
+_COMMENTS = re.compile(rb"(?:\s*%.*)*+")
+_IN_NUMBERS = (
+    b"0123456789+-.eE \t\r\n" + b"naifty" + b"NAIFTY"
+)  # The letters spell NaN and Infinity.
 
 
 def read_npy(path: Path) -> Matrix:
@@ -50,11 +53,23 @@ def read_market(path: Path) -> Matrix:
     with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
         banner, body = file.readline(), file.read()
     # SciPy stops at the first character that it does not expect. It would read 1,5 as 1, and so
-    # too 1.5 or 1e+05 in a file that calls its values integers.
-    if b"," in body and (comma := _COMMA_IN_DATA.search(body)):
-        line = body.count(b"\n", 0, comma.end()) + 2
-        raise ValueError(f"Line {line} has a comma. Use plain digits and a decimal point.")
-    return scipy.io.mmread(io.BytesIO(re.sub(rb"(?i)\S*integer", b"real", banner) + body))
+    # too 1.5 or 1e+05 in a file that calls its values integers. If no line end follows such a
+    # character, it crashes the process.
+    _check_characters(body)
+    banner = re.sub(rb"(?i)\S*integer", b"real", banner)
+    return scipy.io.mmread(io.BytesIO(b"".join([banner, body, b"\n"])))
+
+
+def _check_characters(body: bytes) -> None:
+    numbers = _COMMENTS.sub(b"", body, count=1)
+    if stray := numbers.translate(None, _IN_NUMBERS)[:1]:
+        line = body.count(b"\n", 0, len(body) - len(numbers) + numbers.index(stray)) + 2
+        raise ValueError(
+            f"Line {line} has {stray.decode('latin-1')!r} among its numbers. Use plain digits and "
+            "a decimal point."
+        )
+    if numbers.endswith((b"e", b"E", b"+", b"-")):
+        raise ValueError("It is cut short in the middle of a number.")
 
 
 def is_matrix(value: Any) -> bool:
