@@ -1,3 +1,4 @@
+import codecs
 import contextlib
 import errno
 import io
@@ -52,6 +53,7 @@ def contents(folder):
 def test_fit_writes_a_model_its_assignments_and_a_report(folder):
     table = pd.read_csv("results/assignments.csv")
     assert list(table) == ["row", "topic", "object", "'=motion"]
+    assert Path("results/assignments.csv").read_bytes().startswith(codecs.BOM_UTF8)
     assert list(table["row"][:3]) == ["'=1+1", "台所", "s0"]
     assert [matched_accuracy(KINDS, table[column]) for column in table.columns[1:]] == [1, 1, 1]
     X = {"image": COUNTS[0], "angles": COUNTS[1]}
@@ -135,6 +137,13 @@ def test_a_failure_is_one_line_and_changes_nothing(folder, capsys, command, othe
     assert main(command.split()) == 1
     assert re.fullmatch(f"pyro-mmlda: error: .*{complaint}.*\n", capsys.readouterr().err)
     assert contents(folder) == before
+
+
+def test_the_model_has_the_options_that_were_given(folder):
+    options = "--topics 2 --seed 7 --gaussian image"
+    assert main(f"fit --overwrite --concept kind 3 image.txt {options}".split()) == 0
+    model = load("results/model.safetensors")
+    assert (model.n_topics_, model.random_state, model.likelihoods) == (2, 7, {"image": "gaussian"})
 
 
 def test_any_error_of_the_library_is_one_line(folder, capsys, monkeypatch):
@@ -246,7 +255,7 @@ def test_ctrl_c_between_two_moves_lets_them_finish(folder, quick, monkeypatch):
 
 
 def test_a_usage_error_is_one_line(capsys):
-    with pytest.raises(SystemExit, match="2"):
+    with pytest.raises(SystemExit, match=r"^2$"):
         main(["fit"])
     assert re.fullmatch("pyro-mmlda: error: .*--concept.*\n", capsys.readouterr().err)
 

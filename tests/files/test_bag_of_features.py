@@ -29,7 +29,7 @@ def test_a_row_depends_on_the_seed_and_its_own_sample_only():
     bag = BagOfFeatures(8, random_state=1).fit(walks())
     alone = clone(bag).fit(walks()).transform([None, walks()[3]])
     np.testing.assert_array_equal(alone, [np.zeros(8), bag.transform(walks())[3]])
-    assert not bag.transform([None]).any()
+    assert bag.transform([None]).tolist() == [[0] * 8]
 
 
 @pytest.mark.parametrize(
