@@ -197,10 +197,9 @@ def test_a_shared_modality_is_split_between_its_concepts(make):
     assert set(fit.components_) == {"m0", "m1", ("c0", "words"), ("c1", "words")}
     np.testing.assert_array_equal(fit.components_["c0", "m0"], fit.components_["m0"])
     named = fit.predict_modality(planted.X, "words", concept="c1")[:, 3:].argmax(1)
-    if fit.n_topics_ > 1 or hasattr(fit, "guide_"):
-        assert (named == planted.labels["c1"]).mean() > 0.9
-    # Eight tokens over six words cannot score below 8 log(1/6), unless they are counted twice.
-    assert fit.score({"words": X["words"]}) > -8 * np.log(6)
+    assert (named == planted.labels["c1"]).mean() > 0.9
+    # No model can beat the nine equally likely rows. Counted twice, they would score about -11.
+    assert -7 < fit.score({"words": X["words"]}) < -np.log(9)
 
 
 def test_wide_sparse_input_is_never_made_dense(make):
@@ -293,8 +292,3 @@ def test_huge_rows_are_scored_precisely(make):
     fit = make(1).fit(counts)
     exact = stats.multinomial.logpmf(counts, 10**8, fit.components_["x"][0])
     np.testing.assert_allclose(fit.score_samples(counts), exact, rtol=0.01, atol=0.5)
-
-
-def test_a_default_device_does_not_reach_a_fit(make, planted):
-    with torch.device("meta"):
-        assert make(planted.concepts, 3).fit(planted.X).transform(planted.X).shape == (90, 3)

@@ -99,6 +99,7 @@ def test_pyro_runs_the_kernel(planted):
     mcmc.run(batch)
     samples = mcmc.get_samples()
     assert samples["phi_m0"].shape == (10, 3, 12)
+    assert (samples["phi_m0"].diff(dim=0).abs().amax((1, 2)) > 1e-3).all()
     assert matched_accuracy(planted.labels["topic"], samples["theta"].mean(0).argmax(1)) > 0.9
 
 

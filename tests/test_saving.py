@@ -63,6 +63,11 @@ def test_models_of_every_released_format_open(path):
         np.testing.assert_allclose(readings[name](), values, atol=1e-4)
 
 
+def test_every_class_has_a_model_of_every_released_format():
+    classes = {type(load(path)).__name__ for path in SAVED.glob("v1-*.safetensors")}
+    assert classes == {"DeepMMLDA", "GibbsMMLDA", "RSBMMLDA", "GCCA", "DCCA", "DGCCA"}
+
+
 def test_a_failed_save_leaves_the_earlier_file_whole(fitted, tmp_path, monkeypatch):
     def disk_full(_):
         raise OSError("No space left on device")

@@ -102,7 +102,9 @@ def test_a_killed_fit_resumes_to_the_same_result(estimator, epoch, planted, tmp_
     resumed, whole = fit(seen.append, checkpoint=tmp_path / "state"), fit(lambda _: None)
     pd.testing.assert_frame_equal(resumed.history_, whole.history_, check_exact=True)
     np.testing.assert_equal(resumed.transform(data), whole.transform(data))
-    assert all(record["epoch"] > epoch for record in seen if record["stage"] == "training")
+    trained = whole.history_.query("stage == 'training'")["epoch"]
+    redone = [record["epoch"] for record in seen if record["stage"] == "training"]
+    assert redone == trained[trained > epoch].tolist()
 
 
 def test_a_checkpoint_of_another_fit_is_refused_and_kept(deep, X, tmp_path):

@@ -36,7 +36,8 @@ def of_topics(fit):
 def of_posteriors(fit):
     yield from (fit.score(few), fit.perplexity(few), fit.pareto_k(few))
     yield fit.to_arviz(few, n_draws=3).posterior["theta"]
-    yield fit.nuts(few[:1], pm.Sampling(chains=1, warmup=2, draws=2)).posterior["theta"].shape
+    sampled = fit.nuts(few[:1], pm.Sampling(chains=1, warmup=2, draws=2))
+    yield sampled.posterior["theta"].sum("topic")
 
 
 def of_views(fit):

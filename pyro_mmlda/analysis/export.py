@@ -13,6 +13,7 @@ from torch import Tensor
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.structure import check_name
 from pyro_mmlda.inference.elbo import Program, Sites, is_per_row
+from pyro_mmlda.inference.isolation import in_turn
 from pyro_mmlda.inference.sampling import Draws
 
 Group: TypeAlias = dict[str, Tensor]
@@ -72,6 +73,7 @@ def check_size(
         )
 
 
+@in_turn()
 @torch.no_grad()
 def to_arviz(
     model: Program,

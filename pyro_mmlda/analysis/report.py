@@ -14,7 +14,6 @@ import pandas as pd
 from pyro_mmlda.analysis import plots
 from pyro_mmlda.analysis.fit import Fit
 from pyro_mmlda.analysis.metrics import matched_accuracy, nmi
-from pyro_mmlda.analysis.plots.canvas import in_turn
 from pyro_mmlda.analysis.plots.history import growth_decisions
 from pyro_mmlda.analysis.plots.spaces import MIN_TSNE_ROWS
 from pyro_mmlda.analysis.summary import summarize
@@ -22,6 +21,7 @@ from pyro_mmlda.data.labels import index_of, one_per_row, refuse_missing, shared
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.structure import check_name
+from pyro_mmlda.inference.isolation import in_turn
 from pyro_mmlda.io.atomic import write_atomically
 
 TOPIC = "topic"

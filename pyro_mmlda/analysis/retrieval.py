@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.structure import positive_integer
+from pyro_mmlda.inference.isolation import without_autocast
 
 _QUERY_BLOCK = 256
 _GALLERY_BLOCK = 16_384
@@ -47,7 +48,7 @@ class Index:
                 f"Row {present.argmin()} of the query has no observed view. Give it one or drop it."
             )
         blocks = _directions(vectors).split(_QUERY_BLOCK)
-        with torch.autocast("cpu", enabled=False):  # Half precision would change the ranking.
+        with without_autocast():  # Half precision would change the ranking.
             found = [self._nearest(block, k) for block in blocks]
         scores, positions = (torch.cat(parts).numpy() for parts in zip(*found, strict=True))
         return Matches(self._ids[positions], scores.clip(-1, 1))

@@ -18,9 +18,9 @@ class Components(dict[str | tuple[str, str], Array]):
         self,
         structure: Structure,
         matrices: Mapping[str, Array],
-        columns: Mapping[str, Sequence[str]] | None = None,
+        columns: Mapping[str, Sequence[str]],
     ) -> None:
-        labelled = {name: with_labels(x, (columns or {}).get(name)) for name, x in matrices.items()}
+        labelled = {name: with_labels(x, columns.get(name)) for name, x in matrices.items()}
         self._pairs = {
             (concept, name): labelled[name][structure.category_slice(concept, name)]
             for concept, names in structure.members.items()

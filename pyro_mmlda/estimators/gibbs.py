@@ -147,9 +147,7 @@ class GibbsMMLDA(BayesianEstimator):
 
     def _why_no_loo(self, data: MultimodalData, refitted: bool) -> str | None:
         if not refitted and data.digest() != self.training_digest_:
-            return (
-                "the chains saw other data than X, or limited a wild row as weights=None does not"
-            )
+            return "X is not the data that the chains saw; only weights=None leaves outliers in it"
         if self.weighting_.row_lengths or set(self.weights_.values()) != {1.0}:
             return "the modality weights temper the posterior; fit with weights=None"
         if not refitted and any(

@@ -175,7 +175,7 @@ class TopicEstimator(TopicFit):
             pure = torch.eye(self.structure_.total_categories(name), device=self.device_).float()
             expected = self._likelihood(name).expected(pure[None])
             matrices[name] = self._features(name, expected.cpu().numpy())
-        return Components(self.structure_, matrices)
+        return Components(self.structure_, matrices, self.schema_.columns)
 
     @property
     @reads_fit

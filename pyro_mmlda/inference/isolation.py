@@ -89,9 +89,10 @@ def _autocast_off(kind: str) -> AbstractContextManager[Any]:
 
 @contextmanager
 def in_turn() -> Iterator[None]:
-    """Wait until no other thread runs a Pyro program of ours, then run in full precision.
+    """Wait until no other thread of ours uses process-wide state, then run in full precision.
 
-    Pyro's handlers and parameter store, and PyTorch's generator, belong to the whole process.
+    That state is Pyro's handlers and store, PyTorch's generator, and Matplotlib's settings. One
+    lock serves them all, since with two a callback that plots could deadlock with a report.
     """
     with _turn, without_autocast():
         yield

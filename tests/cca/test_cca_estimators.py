@@ -411,3 +411,12 @@ def test_a_wide_sparse_view_may_have_a_column_far_from_zero():
         scores.append(GCCA(1).fit(X).score(X))
     assert scores[0] > 0.9
     assert scores[1] == pytest.approx(scores[0], abs=1e-4)
+
+
+def test_a_rare_view_is_blamed_and_not_its_partner():
+    rng = np.random.default_rng(0)
+    X = {"common": rng.normal(size=(60, 3)), "rare": rng.normal(size=(60, 3))}
+    X["rare"][2:] = np.nan
+    for estimator in GCCA(2), DGCCA(2):
+        with pytest.raises(ValueError, match="has 2 for 'rare'"):
+            estimator.fit(X)

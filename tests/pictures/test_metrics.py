@@ -83,7 +83,6 @@ def test_coherence_aligns_labelled_columns(components, words):
         topic_coherence(components, words.rename(columns={"w3": "cup"}))
 
 
-@pytest.mark.xfail(strict=True, reason="components_ does not pass on the fit's columns yet")
 def test_coherence_aligns_a_frame_with_the_fit(fitted, planted):
     components, counts = fitted.components_["m0"], planted.X["m0"]
     np.testing.assert_array_equal(

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import math
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
-_DRAWING = threading.RLock()
 _MAX_NAME_LENGTH = 24
 _LEGEND_ROWS = 20
 _JAPANESE_FONTS = (
@@ -26,17 +23,6 @@ _JAPANESE_FONTS = (
     "IPAGothic",
     "TakaoGothic",
 )
-
-
-@contextmanager
-def in_turn() -> Iterator[None]:
-    """Draw in one thread at a time.
-
-    Matplotlib's settings and figures belong to the whole process. So do the warning filters and
-    the thread limits that the report and t-SNE change and restore.
-    """
-    with _DRAWING:
-        yield
 
 
 def axes_or_new(ax: Axes | None, size: tuple[float, float] = (6.4, 4.2)) -> Axes:

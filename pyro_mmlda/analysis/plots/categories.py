@@ -12,9 +12,10 @@ from scipy.optimize import linear_sum_assignment
 
 from pyro_mmlda.analysis.fit import Fit
 from pyro_mmlda.analysis.metrics import matched_accuracy, paired
-from pyro_mmlda.analysis.plots.canvas import axes_or_new, in_turn, literal, short
+from pyro_mmlda.analysis.plots.canvas import axes_or_new, literal, short
 from pyro_mmlda.analysis.summary import top_features
 from pyro_mmlda.data.structure import check_name
+from pyro_mmlda.inference.isolation import in_turn
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
