@@ -79,7 +79,7 @@ def step_seconds(data, n_epochs, **options):
     fit = DeepMMLDA(
         data.concepts, data.n_topics, training=training, device="cpu", random_state=0
     ).fit(data.X)
-    return np.median(np.diff(clock)[training.pretraining_steps :]), fit
+    return np.median(np.diff(clock[-n_epochs:])), fit
 
 
 def smart_house(options):

@@ -1,3 +1,5 @@
+import array
+from collections import deque
 from decimal import Decimal
 
 import numpy as np
@@ -12,6 +14,7 @@ from pyro_mmlda.data.matrices import dense
 
 FORMS = {
     "list": lambda x: x.tolist(),
+    "rows of a ROS message": lambda x: deque(array.array("f", row) for row in x),
     "uint8": lambda x: x.astype(np.uint8),
     "float16": lambda x: x.astype(np.float16),
     "object": lambda x: x.astype(object),

@@ -1,7 +1,7 @@
 """One modality's matrix: converting it, and finding things in it without making it dense."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from functools import partial
 from numbers import Real
@@ -58,6 +58,10 @@ def as_matrix(name: str, source: Any) -> Matrix:
     # Widen first, since repeated entries are summed and a narrow integer would overflow.
     entries = matrix.tocoo()
     return sparse.csr_array((entries.data.astype(float), (entries.row, entries.col)), matrix.shape)
+
+
+def is_sequence(source: Any) -> bool:
+    return isinstance(source, Sequence) and not isinstance(source, str | bytes | memoryview)
 
 
 def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
@@ -199,9 +203,9 @@ def _from_array_like(name: str, source: Any) -> Array:
 
 def _refuse_containers(name: str, source: Any) -> None:
     """NumPy descends into whatever can be indexed, and in an AnnData finds no bottom."""
-    while isinstance(source, list | tuple) and source:
+    while is_sequence(source) and len(source):
         source = source[0]
-    if not hasattr(source, "__array__") and not isinstance(source, (list, tuple, range, *_CELLS)):
+    if not (hasattr(source, "__array__") or is_sequence(source) or isinstance(source, _CELLS)):
         kind = type(source).__name__
         cure = _CURES.get(kind, "Pass an array, a sparse matrix, a tensor or a DataFrame.")
         raise ValueError(f"Modality {name!r} must be a matrix of numbers, not {kind}. {cure}")

@@ -16,6 +16,7 @@ from pyro_mmlda.data.matrices import (
     Matrix,
     as_matrix,
     is_finite,
+    is_sequence,
     refuse_values,
     row_totals,
     zero_rows,
@@ -135,7 +136,9 @@ def _by_name(X: Any) -> dict[str, Any]:
 def _is_matrix(first: Any) -> bool:
     if hasattr(first, "shape"):
         return len(first.shape) > 1
-    return isinstance(first, list | tuple) and any(hasattr(x, "__len__") for x in first[:1])
+    return (
+        is_sequence(first) and len(first) > 0 and (is_sequence(first[0]) or np.ndim(first[0]) > 0)
+    )
 
 
 def _check_row_counts(matrices: Mapping[str, Matrix]) -> None:
