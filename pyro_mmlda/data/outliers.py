@@ -145,6 +145,6 @@ def _tell(name: str, finding: str, rows: Array) -> None:
     n_rows = len(np.unique(rows))
     warnings.warn(
         f"In modality {name!r}, {finding}. The fit limits the influence of "
-        f"{'it' if n_rows == 1 else f'{n_rows} such rows'}. Check whether the data is right.",
+        f"{'that row' if n_rows == 1 else f'{n_rows} such rows'}. Check whether the data is right.",
         stacklevel=2,
     )
