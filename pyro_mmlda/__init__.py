@@ -12,9 +12,7 @@ from pyro_mmlda.analysis.retrieval_metrics import (
     recall_at_k,
 )
 from pyro_mmlda.data.bag_of_features import BagOfFeatures
-from pyro_mmlda.data.mapped import open_mapped, save_mapped
 from pyro_mmlda.data.multimodal import MultimodalData
-from pyro_mmlda.data.readers import read_matrix, read_modalities
 from pyro_mmlda.data.structure import Concept
 from pyro_mmlda.data.weights import TokensPerRow
 from pyro_mmlda.estimators.deep import DeepMMLDA
@@ -23,15 +21,17 @@ from pyro_mmlda.estimators.gcca import GCCA
 from pyro_mmlda.estimators.gibbs import GibbsMMLDA
 from pyro_mmlda.estimators.loading import load
 from pyro_mmlda.estimators.rsb import RSBMMLDA
-from pyro_mmlda.inference.gibbs import GibbsKernel
-from pyro_mmlda.inference.growth import Growth
-from pyro_mmlda.inference.guide_draws import draw_from_guide
-from pyro_mmlda.inference.nuts import run_nuts
-from pyro_mmlda.inference.programs import as_batch, fit_svi
-from pyro_mmlda.inference.sampling import Sampling
-from pyro_mmlda.inference.training import Training
+from pyro_mmlda.growth.controller import Growth
+from pyro_mmlda.io.mapped import open_mapped, save_mapped
+from pyro_mmlda.io.readers import read_matrix, read_modalities
+from pyro_mmlda.mcmc.kernel import GibbsKernel
+from pyro_mmlda.mcmc.nuts import run_nuts
+from pyro_mmlda.mcmc.sampling import Sampling
 from pyro_mmlda.models.likelihoods import Likelihood
 from pyro_mmlda.models.priors import Priors
+from pyro_mmlda.posterior.guide_draws import draw_from_guide
+from pyro_mmlda.svi.programs import as_batch, fit_svi
+from pyro_mmlda.svi.training import Training
 
 __all__ = [
     "DCCA",

@@ -26,7 +26,7 @@ from pyro_mmlda import (
     to_arviz,
 )
 from pyro_mmlda.datasets import make_planted
-from pyro_mmlda.inference.sampling import Draws
+from pyro_mmlda.mcmc.sampling import Draws
 
 matplotlib.use("Agg")
 IS_ARVIZ_1 = not az.__version__.startswith("0.")

@@ -15,11 +15,11 @@ from pyro_mmlda import DGCCA, RSBMMLDA, DeepMMLDA, TokensPerRow, Training, load,
 from pyro_mmlda.data.batch import CPU
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.datasets import make_planted
-from pyro_mmlda.inference import svi
-from pyro_mmlda.inference.gradients import capture, gradients
-from pyro_mmlda.inference.isolation import isolated, seeded
-from pyro_mmlda.inference.posterior import SharedNoise
 from pyro_mmlda.models.likelihoods import Mixture
+from pyro_mmlda.posterior.proportions import SharedNoise
+from pyro_mmlda.runtime.isolation import isolated, seeded
+from pyro_mmlda.svi import loop as svi
+from pyro_mmlda.svi.gradients import capture, gradients
 
 BRIEF = Training(max_epochs=4, early_stopping=False, pretraining_steps=2)
 GPU = torch.device("cuda", 0)

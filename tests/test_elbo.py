@@ -14,9 +14,9 @@ from pyro_mmlda import RSBMMLDA, Concept, DeepMMLDA, Priors, Training, as_batch
 from pyro_mmlda.data.batch import Batcher
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.datasets import make_planted
-from pyro_mmlda.inference.elbo import elbo_terms
-from pyro_mmlda.inference.isolation import seeded
-from pyro_mmlda.inference.posterior import SharedNoise, proportions_from
+from pyro_mmlda.posterior.proportions import SharedNoise, proportions_from
+from pyro_mmlda.runtime.isolation import seeded
+from pyro_mmlda.svi.elbo import elbo_terms
 
 
 def batcher_of(fit, X):

@@ -11,9 +11,9 @@ from sklearn.exceptions import ConvergenceWarning
 
 from pyro_mmlda import Concept, GibbsKernel, GibbsMMLDA, Priors, Sampling, matched_accuracy
 from pyro_mmlda.datasets import make_planted
-from pyro_mmlda.inference import chains, sweeps
-from pyro_mmlda.inference.matching import renumber
 from pyro_mmlda.kernels.assignments import assign
+from pyro_mmlda.mcmc import chains, sweeps
+from pyro_mmlda.mcmc.matching import renumber
 
 PRIORS = Priors(alpha=0.6, alpha_c=0.3, beta=0.4)
 BRIEF = Sampling(warmup=10, draws=10)

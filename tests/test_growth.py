@@ -5,10 +5,10 @@ import torch
 from pyro_mmlda import RSBMMLDA, Concept, Growth, Training, load, matched_accuracy
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.datasets import make_planted
-from pyro_mmlda.inference.growth import ElboRule, EvidenceRule, GrowthController, Partition
-from pyro_mmlda.inference.latent_classes import LatentClasses
-from pyro_mmlda.inference.svi import SVILoop
+from pyro_mmlda.growth.controller import ElboRule, EvidenceRule, GrowthController, Partition
+from pyro_mmlda.growth.latent_classes import LatentClasses
 from pyro_mmlda.models.sticks import break_stick
+from pyro_mmlda.svi.loop import SVILoop
 
 BRIEF = Training(max_epochs=10, early_stopping=False, pretraining_steps=3)
 

@@ -9,8 +9,9 @@ from sklearn.exceptions import ConvergenceWarning
 from pyro_mmlda import DGCCA, GCCA, DeepMMLDA, GibbsMMLDA, Training, matched_accuracy
 from pyro_mmlda.estimators.cca_estimator import CCAEstimator
 from pyro_mmlda.estimators.topic_fit import TopicFit
-from pyro_mmlda.inference import start, sweeps
-from pyro_mmlda.inference.optimiser import Optimiser
+from pyro_mmlda.mcmc import sweeps
+from pyro_mmlda.start import memberships as start
+from pyro_mmlda.svi.optimiser import Optimiser
 
 
 @pytest.fixture(autouse=True)

@@ -17,8 +17,8 @@ from pyro import poutine
 from sklearn.base import clone
 
 from pyro_mmlda import DCCA, DGCCA, GCCA, MultimodalData, Training
-from pyro_mmlda.inference import importance
-from pyro_mmlda.inference.isolation import in_turn, one_thread
+from pyro_mmlda.posterior import importance
+from pyro_mmlda.runtime.isolation import in_turn, one_thread
 
 BRIEF = {"training": Training(max_epochs=3, early_stopping=False), "random_state": 0}
 CCA = [GCCA(2), DCCA(2, weights={"m2": 0}, **BRIEF), DGCCA(2, **BRIEF)]

@@ -7,9 +7,10 @@ import pyro_mmlda
 
 LAYERS = [
     {"data", "datasets", "io"},
-    {"distributions", "kernels"},
+    {"distributions", "kernels", "runtime"},
     {"models", "guides", "cca"},
-    {"inference"},
+    {"start", "svi", "mcmc", "growth", "posterior"},
+    {"engines"},
     {"analysis"},
     {"estimators"},
     {"cli"},

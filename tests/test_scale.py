@@ -25,7 +25,7 @@ from pyro_mmlda.data import epochs
 from pyro_mmlda.data.sample import SampleSize
 from pyro_mmlda.datasets import make_planted
 from pyro_mmlda.estimators import checkpoint, dgcca
-from pyro_mmlda.inference import start
+from pyro_mmlda.start import memberships as start
 
 
 def test_a_mapped_file_is_streamed_and_started_from_a_sample(deep, tmp_path, monkeypatch):

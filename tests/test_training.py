@@ -6,7 +6,7 @@ from sklearn.exceptions import ConvergenceWarning
 from pyro_mmlda import DeepMMLDA, MultimodalData, Training, matched_accuracy
 from pyro_mmlda.data import epochs
 from pyro_mmlda.datasets import load_digits, make_smart_house
-from pyro_mmlda.inference.schedule import Schedule
+from pyro_mmlda.svi.schedule import Schedule
 
 
 def test_history_has_each_likelihood_and_each_divergence(deep, fit_of):

@@ -10,7 +10,7 @@ import pyro_mmlda as pm
 from pyro_mmlda.data import epochs
 from pyro_mmlda.datasets import make_planted
 from pyro_mmlda.estimators.aligned import AlignedMMLDA
-from pyro_mmlda.inference import guide_draws, importance
+from pyro_mmlda.posterior import guide_draws, importance
 
 planted = make_planted(60, 3, 3, n_features=120)
 X = {name: x.to_numpy(float, copy=True) for name, x in planted.X.items()}

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.structure import check_name
-from pyro_mmlda.inference.elbo import Program, Sites, is_per_row
-from pyro_mmlda.inference.isolation import in_turn
-from pyro_mmlda.inference.sampling import Draws
+from pyro_mmlda.mcmc.sampling import Draws
+from pyro_mmlda.runtime.isolation import in_turn
+from pyro_mmlda.svi.elbo import Program, Sites, is_per_row
 
 Group: TypeAlias = dict[str, Tensor]
 

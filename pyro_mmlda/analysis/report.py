@@ -21,8 +21,8 @@ from pyro_mmlda.data.labels import index_of, one_per_row, refuse_missing, shared
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.structure import check_name
-from pyro_mmlda.inference.isolation import in_turn
 from pyro_mmlda.io.atomic import write_atomically
+from pyro_mmlda.runtime.isolation import in_turn
 
 TOPIC = "topic"
 """The key of the upper layer's labels, beside the concepts' names."""

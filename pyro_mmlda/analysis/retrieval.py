@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.structure import positive_integer
-from pyro_mmlda.inference.isolation import without_autocast
+from pyro_mmlda.runtime.isolation import without_autocast
 
 _QUERY_BLOCK = 256
 _GALLERY_BLOCK = 16_384

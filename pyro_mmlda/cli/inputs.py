@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 
 from pyro_mmlda import MultimodalData, read_matrix, read_modalities
-from pyro_mmlda.data.readers.formats import COLLECTIONS, Format, format_of
-from pyro_mmlda.data.readers.options import AXES, DECIMAL_MARKS, Options
+from pyro_mmlda.io.readers.formats import COLLECTIONS, Format, format_of
+from pyro_mmlda.io.readers.options import AXES, DECIMAL_MARKS, Options
 
 # The library's messages ask for keyword arguments. Here they are options.
 _AS_OPTIONS = {

@@ -23,8 +23,8 @@ from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import check_name
 from pyro_mmlda.estimators import storage
 from pyro_mmlda.estimators.checkpoint import CheckpointFile
-from pyro_mmlda.inference import interrupts
-from pyro_mmlda.inference.isolation import isolated, resolve_device, resolve_seed, without_autocast
+from pyro_mmlda.runtime import interrupts
+from pyro_mmlda.runtime.isolation import isolated, resolve_device, resolve_seed, without_autocast
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -17,8 +17,8 @@ from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.structure import positive_integer
 from pyro_mmlda.estimators.base import reads_fit
 from pyro_mmlda.estimators.topic_estimator import TopicEstimator
-from pyro_mmlda.inference.nuts import run_nuts
-from pyro_mmlda.inference.sampling import Draws, Sampling
+from pyro_mmlda.mcmc.nuts import run_nuts
+from pyro_mmlda.mcmc.sampling import Draws, Sampling
 
 
 class BayesianEstimator(TopicEstimator):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pyro_mmlda.data import processes
-from pyro_mmlda.inference.svi import State
 from pyro_mmlda.io import archive
+from pyro_mmlda.svi.loop import State
 
 SECONDS_BETWEEN_SAVES = 30.0
 

@@ -19,19 +19,12 @@ from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.sample import check_same_everywhere
 from pyro_mmlda.data.structure import Concept, refuse_unused
 from pyro_mmlda.data.weights import WeightsOption
+from pyro_mmlda.engines import stages
 from pyro_mmlda.estimators.base import check_encoders, reads_fit
 from pyro_mmlda.estimators.bayesian import BayesianEstimator
 from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.guides.encoders import CountEncoder, RealEncoder, UserEncoder
-from pyro_mmlda.inference import importance, stages
-from pyro_mmlda.inference.elbo import Program
-from pyro_mmlda.inference.guide_draws import draw_from_guide, pareto_k
-from pyro_mmlda.inference.isolation import in_turn, isolated, resolve_seed
-from pyro_mmlda.inference.posterior import proportions_from
-from pyro_mmlda.inference.sampling import Draws
-from pyro_mmlda.inference.start import CLASSES_ANCHOR, Start, cluster_topics
-from pyro_mmlda.inference.svi import DEFAULTS, SVILoop
-from pyro_mmlda.inference.training import Training
+from pyro_mmlda.mcmc.sampling import Draws
 from pyro_mmlda.models.base import Proportions
 from pyro_mmlda.models.categories import Categories
 from pyro_mmlda.models.deep import DeepModel
@@ -43,9 +36,17 @@ from pyro_mmlda.models.likelihoods import (
     Mixture,
     resolve_likelihoods,
 )
+from pyro_mmlda.models.links import SoftmaxTopics
 from pyro_mmlda.models.priors import Priors
 from pyro_mmlda.models.registered import Registered
-from pyro_mmlda.models.topics import SoftmaxTopics
+from pyro_mmlda.posterior import importance
+from pyro_mmlda.posterior.guide_draws import draw_from_guide, pareto_k
+from pyro_mmlda.posterior.proportions import proportions_from
+from pyro_mmlda.runtime.isolation import in_turn, isolated, resolve_seed
+from pyro_mmlda.start.memberships import CLASSES_ANCHOR, Start, cluster_topics
+from pyro_mmlda.svi.elbo import Program
+from pyro_mmlda.svi.loop import DEFAULTS, SVILoop
+from pyro_mmlda.svi.training import Training
 
 _MAX_TRAINING_ROWS, _MAX_TRAINING_ENTRIES = 16_384, 2_000_000
 _N_DRAWS = 32

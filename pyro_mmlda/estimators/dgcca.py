@@ -29,10 +29,10 @@ from pyro_mmlda.data.sample import SampleSize, draw_rows
 from pyro_mmlda.data.structure import check_name
 from pyro_mmlda.estimators.base import check_encoders, reads_fit
 from pyro_mmlda.estimators.cca_estimator import CCAEstimator
-from pyro_mmlda.inference.elbo import Program
-from pyro_mmlda.inference.svi import SVILoop
-from pyro_mmlda.inference.training import Training
 from pyro_mmlda.models.registered import Registered
+from pyro_mmlda.svi.elbo import Program
+from pyro_mmlda.svi.loop import SVILoop
+from pyro_mmlda.svi.training import Training
 
 
 @dataclass(frozen=True)

@@ -16,18 +16,18 @@ from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.structure import Concept, refuse_unused
 from pyro_mmlda.data.weights import WeightsOption
 from pyro_mmlda.estimators.bayesian import BayesianEstimator
-from pyro_mmlda.inference import fold_in
-from pyro_mmlda.inference.chains import FIT, run_chains
-from pyro_mmlda.inference.elbo import Program
-from pyro_mmlda.inference.matching import match_draws, renumber
-from pyro_mmlda.inference.sampling import Draws, Sampling
-from pyro_mmlda.inference.start import Start, cluster_topics, link_frequencies
+from pyro_mmlda.mcmc.chains import FIT, run_chains
+from pyro_mmlda.mcmc.matching import match_draws, renumber
+from pyro_mmlda.mcmc.sampling import Draws, Sampling
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.base import Proportions
 from pyro_mmlda.models.dirichlet import DirichletModel
 from pyro_mmlda.models.likelihoods import Likelihood, Mixture
 from pyro_mmlda.models.named import NamedTensors
 from pyro_mmlda.models.priors import Priors
+from pyro_mmlda.posterior import fold_in
+from pyro_mmlda.start.memberships import Start, cluster_topics, link_frequencies
+from pyro_mmlda.svi.elbo import Program
 
 
 class GibbsMMLDA(BayesianEstimator):

@@ -14,8 +14,8 @@ from pyro_mmlda.estimators.dgcca import DCCA, DGCCA
 from pyro_mmlda.estimators.gcca import GCCA
 from pyro_mmlda.estimators.gibbs import GibbsMMLDA
 from pyro_mmlda.estimators.rsb import RSBMMLDA
-from pyro_mmlda.inference.isolation import resolve_device
 from pyro_mmlda.io.archive import refusing_damage
+from pyro_mmlda.runtime.isolation import resolve_device
 
 _ESTIMATORS: dict[str, type[Estimator]] = {
     cls.__name__: cls

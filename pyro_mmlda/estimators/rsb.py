@@ -11,11 +11,10 @@ from pyro_mmlda.data.batch import Batcher
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.data.structure import FLAT_CONCEPT, Concept, Structure, refuse_unused
 from pyro_mmlda.data.weights import WeightsOption
+from pyro_mmlda.engines import stages
 from pyro_mmlda.estimators.deep import DeepMMLDA
-from pyro_mmlda.inference import stages
-from pyro_mmlda.inference.category_counts import LEAST_SHARE, Clusterings
-from pyro_mmlda.inference.clustering import cluster
-from pyro_mmlda.inference.growth import (
+from pyro_mmlda.growth.category_counts import LEAST_SHARE, Clusterings
+from pyro_mmlda.growth.controller import (
     ElboRule,
     EvidenceRule,
     Growth,
@@ -24,14 +23,15 @@ from pyro_mmlda.inference.growth import (
     Partitions,
     Rule,
 )
-from pyro_mmlda.inference.latent_classes import LatentClasses
-from pyro_mmlda.inference.start import Start
-from pyro_mmlda.inference.svi import SVILoop
-from pyro_mmlda.inference.training import Record, Training
-from pyro_mmlda.inference.views import View
+from pyro_mmlda.growth.latent_classes import LatentClasses
 from pyro_mmlda.models.likelihoods import LikelihoodsOption
 from pyro_mmlda.models.priors import Priors
 from pyro_mmlda.models.sticks import StickTopics
+from pyro_mmlda.start.clustering import cluster
+from pyro_mmlda.start.memberships import Start
+from pyro_mmlda.start.views import View
+from pyro_mmlda.svi.loop import SVILoop
+from pyro_mmlda.svi.training import Record, Training
 
 _LEAST_LATENTS = 16
 _TRIAL_STEPS = 60

@@ -14,11 +14,11 @@ from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import Concept, Structure
 from pyro_mmlda.data.weights import TokensPerRow, Weights
 from pyro_mmlda.estimators.migration import from_format_1
-from pyro_mmlda.inference.growth import Growth
-from pyro_mmlda.inference.sampling import Sampling
-from pyro_mmlda.inference.training import Training
+from pyro_mmlda.growth.controller import Growth
 from pyro_mmlda.io import archive
+from pyro_mmlda.mcmc.sampling import Sampling
 from pyro_mmlda.models.priors import Concentrations, Priors
+from pyro_mmlda.svi.training import Training
 
 _RECORDS = {
     record.__name__: record

@@ -20,10 +20,10 @@ from pyro_mmlda.distributions.multinomial import FactorisedMultinomial
 from pyro_mmlda.estimators.base import reads_fit
 from pyro_mmlda.estimators.components import Components
 from pyro_mmlda.estimators.topic_fit import TopicFit
-from pyro_mmlda.inference.elbo import Program
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.base import Proportions
 from pyro_mmlda.models.likelihoods import Likelihood
+from pyro_mmlda.svi.elbo import Program
 
 _MAX_FLOAT32_TOKENS = 1e5
 """A log-likelihood is the small difference of two terms that grow with a row's length."""

@@ -13,9 +13,9 @@ from pyro_mmlda.distributions import DiagonalNormal
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.base import Proportions, TopicModel, observe
 from pyro_mmlda.models.likelihoods import Likelihood
+from pyro_mmlda.models.links import Topics
 from pyro_mmlda.models.named import Named
 from pyro_mmlda.models.priors import Concentrations, normal_scale
-from pyro_mmlda.models.topics import Topics
 
 
 class DeepModel(TopicModel):

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, normalize, pad
 
 from pyro_mmlda.data.structure import Structure
+from pyro_mmlda.models.links import WINNING_LOGIT, Topics
 from pyro_mmlda.models.priors import Concentrations
-from pyro_mmlda.models.topics import WINNING_LOGIT, Topics
 
 STANDARD_ALPHA = 0.5
 """The concentration at which z is the paper's standard normal."""

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from pyro_mmlda import read_matrix, read_modalities
 from pyro_mmlda.data.matrices import dense
-from pyro_mmlda.data.readers import limits
+from pyro_mmlda.io.readers import limits
 
 IMAGE, WORDS = (np.random.default_rng(0).poisson(1.0, (6, width)) for width in (4, 9))
 WRITERS = {

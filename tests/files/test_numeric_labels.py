@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pyro_mmlda.data.readers.layout import SAMPLE_LINES
+from pyro_mmlda.io.readers.layout import SAMPLE_LINES
 
 COUNTS = [[5, 0, 2], [1, 3, 3], [0, 4, 1]]
 

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from pyro_mmlda import read_matrix
-from pyro_mmlda.data.readers import limits
-from pyro_mmlda.data.readers.layout import SAMPLE_LINES
+from pyro_mmlda.io.readers import limits
+from pyro_mmlda.io.readers.layout import SAMPLE_LINES
 
 NUMBERS = [[5, 0, 2.5], [1234, 3, 0], [0, 4, 1]]
 COLUMNS, NAMES = ["cup", "ball", "pen"], ["s1", "s2", "s3"]

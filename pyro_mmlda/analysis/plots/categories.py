@@ -15,7 +15,7 @@ from pyro_mmlda.analysis.metrics import matched_accuracy, paired
 from pyro_mmlda.analysis.plots.canvas import axes_or_new, literal, short
 from pyro_mmlda.analysis.summary import top_features
 from pyro_mmlda.data.structure import check_name
-from pyro_mmlda.inference.isolation import in_turn
+from pyro_mmlda.runtime.isolation import in_turn
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

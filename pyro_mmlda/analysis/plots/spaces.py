@@ -17,7 +17,7 @@ from pyro_mmlda.data.labels import one_per_row
 from pyro_mmlda.data.matrices import Array, dense
 from pyro_mmlda.data.multimodal import as_multimodal
 from pyro_mmlda.data.structure import check_name, positive_integer
-from pyro_mmlda.inference.isolation import in_turn
+from pyro_mmlda.runtime.isolation import in_turn
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,1 +1,0 @@
-"""The start, the SVI loop and importance sampling."""

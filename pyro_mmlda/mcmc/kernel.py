@@ -1,0 +1,68 @@
+"""The Gibbs sampler as a Pyro kernel."""
+
+from collections import OrderedDict
+
+import torch
+from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
+from torch import Tensor
+
+from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.data.structure import positive_integer
+from pyro_mmlda.mcmc.sweeps import Sweeper
+from pyro_mmlda.models.dirichlet import DirichletModel
+from pyro_mmlda.runtime.isolation import numpy_generator
+
+
+class GibbsKernel(MCMCKernel):
+    """For `pyro.infer.MCMC(kernel, num_samples, transforms={}).run(batch)`.
+
+    A chain begins at `model.estimates`, of which the share `dispersion` is replaced by noise. Each
+    sample takes `thinning` sweeps. The result does not depend on `n_threads`.
+    """
+
+    def __init__(
+        self,
+        model: DirichletModel,
+        *,
+        thinning: int = 1,
+        dispersion: float = 0.0,
+        n_threads: int | None = None,
+    ) -> None:
+        if not 0 <= dispersion <= 1:
+            raise ValueError(f"dispersion must be from 0 to 1, not {dispersion!r}.")
+        self.model, self.thinning = model, positive_integer("thinning", thinning)
+        self.dispersion, self.n_threads = dispersion, n_threads
+        self._initial_params: dict[str, Tensor] | None = None
+
+    def setup(self, warmup_steps: int, batch: Batch) -> None:
+        self.sweeper = Sweeper(self.model, batch, numpy_generator(), self.n_threads)
+        start = self._initial_params or self.model.estimates.as_dict()
+        self.sweeper.set_parameters(
+            {
+                name: start[name].lerp(torch.randn_like(start[name]).softmax(-1), self.dispersion)
+                for name in self.model.concentrations
+            }
+        )
+        # Theta begins uniform, and must not drag the start away before it has settled.
+        self.sweeper.settle()
+        self._initial_params = self.sweeper.state()
+
+    def sample(self, params: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """The next state. The chain keeps its own, in double precision, so `params` is not read."""
+        for _ in range(self.thinning):
+            self.sweeper.sweep()
+        return self.sweeper.state()
+
+    def cleanup(self) -> None:
+        self._initial_params = None
+
+    def logging(self) -> OrderedDict[str, str]:
+        return OrderedDict()
+
+    @property
+    def initial_params(self) -> dict[str, Tensor] | None:
+        return self._initial_params
+
+    @initial_params.setter
+    def initial_params(self, params: dict[str, Tensor]) -> None:
+        self._initial_params = params

@@ -1,0 +1,1 @@
+"""A row's posterior and evidence under a fitted model."""

@@ -1,0 +1,1 @@
+"""The clusters of rows, found without labels, at which every fit begins."""

@@ -1,0 +1,145 @@
+"""The data-driven start of the topic models."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from pyro_mmlda.data.batch import CPU, Batch, Batcher
+from pyro_mmlda.data.sample import SampleSize, collect, draw_rows
+from pyro_mmlda.data.sparse_rows import SparseRows
+from pyro_mmlda.data.structure import Structure
+from pyro_mmlda.kernels.sparse import transposed_matmul
+from pyro_mmlda.models.categories import SMOOTHING, Categories
+from pyro_mmlda.models.priors import Concentrations
+from pyro_mmlda.start.clustering import cluster
+from pyro_mmlda.start.parts import Parts, find_parts
+from pyro_mmlda.start.views import Counts, View, are_exact_mixtures, view_of
+
+SAMPLE_SIZE = SampleSize(least=1000, most=20_000, entries=16_000_000)
+CLASSES_ANCHOR = 0.2
+_PARTS_ANCHOR = 1.0
+"""An encoder's rough proportions would blur the parts, so the tokens behind them count in full."""
+
+Search: TypeAlias = Callable[[str, list[View], int], Tensor]
+"""Finds a concept's memberships from its name, its modalities and its stated size."""
+
+
+def _set_size(_: str, views: list[View], size: int) -> Tensor:
+    return cluster(views, size)
+
+
+@dataclass(frozen=True)
+class Start:
+    """Clusters of a sample of the rows, found on the CPU."""
+
+    sample: Batcher
+    coverage: dict[str, float]
+    """The share of each modality's observed rows that is in the sample."""
+    structure: Structure
+    batch: Batch
+    """The whole sample."""
+    members: dict[str, Tensor]
+    """Each concept's one-hot (rows, categories), with zeros where the concept is absent."""
+    parts: dict[str, Parts] = field(default_factory=dict)
+    """For the concepts whose categories are parts of rows."""
+    exact: frozenset[str] = frozenset()
+    """The other concepts whose rows look like exact mixtures of their categories."""
+
+    @classmethod
+    def find(cls, batcher: Batcher, structure: Structure, search: Search = _set_size) -> "Start":
+        data = batcher.data
+        size = SAMPLE_SIZE.for_data(len(data), batcher.n_entries())
+        rows = draw_rows(data.observed.values(), size, per_mask=size // 10)
+        sample = replace(batcher, data=collect(data, rows))
+        coverage = {
+            m: seen.sum() / data.observed[m].sum() for m, seen in sample.data.observed.items()
+        }
+        batch = replace(sample, device=CPU).whole()
+        views = {name: view_of(name, batch, batcher.schema) for name in structure.widths}
+        members = {
+            concept: search(
+                concept, [views[name] for name in names], structure.n_categories[concept]
+            )
+            for concept, names in structure.members.items()
+        }
+        sizes = {concept: found.shape[1] for concept, found in members.items()}
+        return cls(sample, coverage, replace(structure, n_categories=sizes), batch, members)
+
+    def with_admixtures(self) -> "Start":
+        """Find the concepts whose rows are mixtures of their categories."""
+        parts, exact = {}, set()
+        for concept, names in self.structure.members.items():
+            views = [view_of(name, self.batch, self.sample.schema) for name in names]
+            counted = {n: v for n, v in zip(names, views, strict=True) if isinstance(v, Counts)}
+            is_exact = are_exact_mixtures(views, self.structure.n_categories[concept])
+            if len(counted) == len(views) and (
+                found := find_parts(counted, self.members[concept], is_exact)
+            ):
+                parts[concept] = found
+            elif is_exact:
+                exact.add(concept)
+        return replace(self, parts=parts, exact=frozenset(exact))
+
+    def members_of(self, modality: str) -> Tensor:
+        """Memberships in the categories of all the modality's concepts, where it is observed."""
+        members = torch.cat([self.members[name] for name in self.structure.owners(modality)], 1)
+        return members * self.batch.observed[modality][:, None]
+
+    def categories(self, modality: str, priors: Concentrations) -> Categories:
+        x, observed = self.batch.values[modality], self.batch.observed[modality]
+        totals = [self._totals(concept, modality) for concept in self.structure.owners(modality)]
+        n_owners = len(totals)
+        sizes, sums = (torch.cat(parts) / n_owners for parts in zip(*totals, strict=True))
+        overall = sums.sum(0) / sizes.sum()
+        means = torch.where(sizes[:, None] > 0, sums / sizes[:, None], overall)
+        if isinstance(x, SparseRows):
+            variances = overall  # A Poisson's; the true ones would take a dense matrix.
+        else:
+            variances = (
+                (x - self.members_of(modality) @ means / n_owners)[observed].square().mean(0)
+            )
+        anchor = self._per_sampled_row(modality, priors.anchor_of(modality))
+        return Categories(means, sizes, variances, priors.beta[modality], anchor)
+
+    def _totals(self, concept: str, modality: str) -> tuple[Tensor, Tensor]:
+        """The weighted number of rows in each of a concept's categories, and their sum."""
+        weights = self.batch.row_weights(modality)[:, None]
+        if parts := self.parts.get(concept):
+            return (parts.shares * weights).sum(0), parts.counts[modality].T.contiguous()
+        x, members = self.batch.values[modality], self.members[concept] * weights
+        return members.sum(0), transposed_matmul(x, members).T.contiguous()
+
+    def anchors(self) -> dict[str, float]:
+        """For each modality, the share of the start's tokens that counts in the prior."""
+
+        def anchor(owners: set[str]) -> float:
+            if owners & self.exact:
+                # Where the model is true its likelihood finds the categories, and anchors mislead.
+                return 0.0
+            return _PARTS_ANCHOR if owners & self.parts.keys() else CLASSES_ANCHOR
+
+        return {name: anchor(set(self.structure.owners(name))) for name in self.structure.widths}
+
+    def _per_sampled_row(self, modality: str, anchor: float) -> float:
+        """How many times each sampled row counts in the prior."""
+        coverage = float(self.coverage[modality])
+        if anchor and self.parts.keys() & set(self.structure.owners(modality)):
+            return max(anchor, CLASSES_ANCHOR / coverage)
+        return anchor / coverage
+
+
+def cluster_topics(members: Mapping[str, Tensor], n_topics: int) -> Tensor:
+    """One-hot (rows, topics): clusters of the rows by their categories."""
+    views: list[View] = [
+        Counts(SparseRows.of(m.numpy()), m.sum(1) > 0, m.sum(1)) for m in members.values()
+    ]
+    return cluster(views, n_topics)
+
+
+def link_frequencies(topics: Tensor, categories: Tensor) -> Tensor:
+    """(topics, categories): how often each topic's rows are in each category, smoothed."""
+    counts = topics.T @ categories + SMOOTHING
+    return counts / counts.sum(1, keepdim=True)
