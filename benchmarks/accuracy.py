@@ -7,15 +7,14 @@ from benchmarks import peers
 from benchmarks.common import REAL_SETS, load, run
 from pyro_mmlda import DeepMMLDA, MultimodalData, Training, matched_accuracy
 from pyro_mmlda.datasets import make_smart_house
+from pyro_mmlda.start.memberships import Start
 
 
-class Recording(DeepMMLDA):
-    """Keeps the start's own clusters."""
-
-    def _find_start(self, batcher):
-        start = super()._find_start(batcher)
-        self.first_ = {concept: members.argmax(1) for concept, members in start.members.items()}
-        return start
+def start_of(estimator, X):
+    """The clusters at which a fit with the same seed begins."""
+    with (blank := estimator._blank())._isolated():
+        problem = blank._pose(X)
+        return Start.find(problem.rows, problem.structure).members
 
 
 def categories(options):
@@ -24,10 +23,11 @@ def categories(options):
     for name in [*(REAL_SETS if options.data else []), "digits", "house4", "house9"]:
         for seed in range(options.seeds):
             data = load(name, options, seed)
-            fit = Recording(data.concepts, data.n_topics, random_state=seed).fit(data.X)
+            fit = DeepMMLDA(data.concepts, data.n_topics, random_state=seed).fit(data.X)
+            first = start_of(fit, data.X)
             for concept, accuracy in data.accuracies(fit).items():
                 truth, row = data.labels[concept], {"set": name, "concept": concept}
-                row |= {"start": matched_accuracy(truth, fit.first_[concept]), "fit": accuracy}
+                row |= {"start": matched_accuracy(truth, first[concept].argmax(1)), "fit": accuracy}
                 if seed < 3 and name in REAL_SETS and name != "newsgroups20":
                     own = {m: data.X[m] for m in data.concepts[concept].modalities}
                     peer, _ = peers.tomotopy_lda(peers.joined(own, seed), truth.nunique(), seed)

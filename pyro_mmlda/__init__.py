@@ -15,12 +15,10 @@ from pyro_mmlda.data.bag_of_features import BagOfFeatures
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.structure import Concept
 from pyro_mmlda.data.weights import TokensPerRow
-from pyro_mmlda.estimators.deep import DeepMMLDA
 from pyro_mmlda.estimators.dgcca import DCCA, DGCCA
 from pyro_mmlda.estimators.gcca import GCCA
-from pyro_mmlda.estimators.gibbs import GibbsMMLDA
 from pyro_mmlda.estimators.loading import load
-from pyro_mmlda.estimators.rsb import RSBMMLDA
+from pyro_mmlda.estimators.mmlda import RSBMMLDA, DeepMMLDA, GibbsMMLDA
 from pyro_mmlda.growth.controller import Growth
 from pyro_mmlda.io.mapped import open_mapped, save_mapped
 from pyro_mmlda.io.readers import read_matrix, read_modalities

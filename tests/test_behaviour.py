@@ -16,6 +16,7 @@ from sklearn.model_selection import GridSearchCV
 
 from pyro_mmlda import Concept, DeepMMLDA, MultimodalData, Priors, TokensPerRow, matched_accuracy
 from pyro_mmlda.datasets import make_planted
+from pyro_mmlda.start.memberships import Start
 
 
 def global_state():
@@ -270,9 +271,9 @@ def test_bursts_in_the_rows_of_true_classes_are_not_taken_for_parts():
 
 
 def start_of(estimator, X):
-    blank = estimator._blank()
-    with blank._isolated():
-        return blank._start_concepts(blank._prepare_options(X))
+    with (blank := estimator._blank())._isolated():
+        problem = blank._pose(X)
+        return Start.find(problem.rows, problem.structure).with_admixtures()
 
 
 @pytest.mark.parametrize(("n_classes", "are_parts"), [(8, True), (32, False)])

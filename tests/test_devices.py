@@ -53,7 +53,7 @@ def step_on(device, varied):
     modules = copy.deepcopy(fit.modules_).to(device).train()
     batch = replace(fit._batcher(fit.schema_.check(X)), device=device).take(np.arange(30))
     parameters = list(modules.parameters())
-    return partial(gradients, modules["model"], modules["guide"], batch, parameters), parameters
+    return partial(gradients, modules.model, modules.guide, batch, parameters), parameters
 
 
 def test_a_step_stays_on_its_device_and_reads_nothing_on_the_host(varied):

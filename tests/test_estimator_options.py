@@ -37,7 +37,7 @@ def variant(estimator, **classes):
 
 class OwnTopicPrior(DeepModel):
     def topic_prior(self):
-        return dist.Normal(torch.zeros(3), 9).to_event(1)
+        return dist.Normal(torch.tensor([2.0, 0, 0]), 1).to_event(1)
 
 
 class InTheStore(DeepModel):
@@ -52,8 +52,6 @@ class Misspelt(Mixture):
 @pytest.mark.parametrize(
     ("estimator", "message"),
     [
-        (variant(DeepMMLDA, model_class=OwnTopicPrior)(3), "topic_prior.*Override concept_priors"),
-        (variant(RSBMMLDA, model_class=OwnTopicPrior)("auto"), "overrides topic_prior"),
         (variant(DeepMMLDA, model_class=InTheStore)(TWO), "'shift'.*nn.Parameter"),
         (variant(GibbsMMLDA, model_class=OwnTopicPrior)(TWO), "cannot use a model_class"),
         (variant(DGCCA, guide_class=DeepGuide)(2), "cannot use a guide_class"),
@@ -98,6 +96,12 @@ def test_what_other_calls_cannot_obey_is_refused(deep, fit_of, X, tmp_path, monk
     monkeypatch.setitem(epochs._MAX_KEPT_ENTRIES, "cpu", 0)
     with pytest.raises(ValueError, match="capture cannot be True"):
         DeepMMLDA(3, training=Training(batch_size=30, capture=True), device="cpu").fit(X)
+
+
+def test_a_flat_model_obeys_a_topic_prior(X):
+    fit = variant(DeepMMLDA, model_class=OwnTopicPrior)(3, random_state=0).fit(X["m0"])
+    expected = torch.tensor([[2.0, 0, 0]]).softmax(1)
+    np.testing.assert_allclose(fit.transform(np.zeros((1, 12))), expected, atol=1e-6)
 
 
 def test_a_flat_model_pretrains_only_if_asked(X):

@@ -59,12 +59,12 @@ def label_free(topics, features):
 def test_the_chain_matches_the_enumerated_posterior(n_threads, n_sweeps, tolerance, monkeypatch):
     monkeypatch.setattr(sweeps, "_BLOCK_ENTRIES", 1)
     model, _, batch = GibbsMMLDA(TINY_CONCEPTS, 2, priors=PRIORS, random_state=0).build(TINY)
-    sweeper = sweeps.Sweeper(model, batch, np.random.default_rng(0), n_threads)
-    assert sweeper.n_threads == n_threads
-    visits = Counter()
+    sampler = sweeps.Sampler(model, batch, rng := np.random.default_rng(0), n_threads)
+    assert sampler.n_threads == n_threads
+    visits, state = Counter(), sampler.settled(model.estimates.as_dict(), rng)
     for _ in range(n_sweeps):
-        counts = sweeper.sweep()
-        visits[label_free(sweeper.top_counts(), counts["phi_a"].T)] += 1
+        state, counts = sampler.step(state, rng)
+        visits[label_free(counts.theta, counts.columns["phi_a"].T)] += 1
     for state, probability in exact_posterior().items():
         assert visits[state] / n_sweeps == pytest.approx(probability, abs=tolerance)
 
@@ -139,14 +139,14 @@ def test_draws_are_thinned_to_fit_in_memory(X, monkeypatch):
 
 @pytest.mark.parametrize(("at_sweep", "shape"), [(3, (1, 1)), (15, (1, 4)), (35, (1, 10))])
 def test_ctrl_c_leaves_a_usable_model(at_sweep, shape, planted, monkeypatch):
-    calls, sweep = itertools.count(1), sweeps.Sweeper.sweep
+    calls, sweep = itertools.count(1), sweeps.Sampler.step
 
-    def interrupted(self):
+    def interrupted(*arguments):
         if next(calls) == at_sweep:
             raise KeyboardInterrupt
-        sweep(self)
+        return sweep(*arguments)
 
-    monkeypatch.setattr(sweeps.Sweeper, "sweep", interrupted)
+    monkeypatch.setattr(sweeps.Sampler, "step", interrupted)
     with pytest.warns(ConvergenceWarning, match="Interrupted"):
         fit = GibbsMMLDA(planted.concepts, 3, sampling=BRIEF, random_state=0).fit(planted.X)
     assert fit.draws_.shape == shape

@@ -5,6 +5,7 @@ import torch
 from pyro_mmlda import RSBMMLDA, Concept, Growth, Training, load, matched_accuracy
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.datasets import make_planted
+from pyro_mmlda.engines import sizing
 from pyro_mmlda.growth.controller import ElboRule, EvidenceRule, GrowthController, Partition
 from pyro_mmlda.growth.latent_classes import LatentClasses
 from pyro_mmlda.models.sticks import break_stick
@@ -113,7 +114,8 @@ def test_a_topic_keeps_its_slot_and_the_optimiser_its_state(planted, tmp_path):
     loop.run_steps(epochs, 2, "after")
     state = dict(zip(loop.optimiser.parameters, loop.optimiser.state, strict=True))
     assert [state[p][2] for p in topics.links.offsets] == [5, 3, 5, 2]
-    fit._note_slots()
+    sizing._note_slots(fit.modules_)
+    fit._hold(fit.modules_)
     fit.save(tmp_path / "model")
     np.testing.assert_array_equal(
         load(tmp_path / "model").transform(planted.X), fit.transform(planted.X)

@@ -6,6 +6,7 @@ from sklearn.exceptions import ConvergenceWarning
 from pyro_mmlda import DeepMMLDA, MultimodalData, Training, matched_accuracy
 from pyro_mmlda.data import epochs
 from pyro_mmlda.datasets import load_digits, make_smart_house
+from pyro_mmlda.models.deep import DeepModel
 from pyro_mmlda.svi.schedule import Schedule
 
 
@@ -58,18 +59,22 @@ def test_a_callback_can_stop_the_fit_and_a_bar_shows_progress(X, capsys):
 
 
 def test_validation_keeps_the_best_epoch(X):
-    data, states = MultimodalData(X), []
+    data, models, states = MultimodalData(X), [], []
 
     class Watched(DeepMMLDA):
-        def _train(self, loop, *arguments):
-            loop.training.callbacks.append(lambda _: states.append(self.components_["m0"]))
-            super()._train(loop, *arguments)
+        class model_class(DeepModel):
+            def __init__(self, *arguments):
+                super().__init__(*arguments)
+                models.append(self)
 
-    training = Training(max_epochs=60, early_stopping=False, learning_rate=0.1, callbacks=[])
+    def note(_):
+        states.append(models[0].likelihoods["m0"].logits.softmax(1).detach())
+
+    training = Training(max_epochs=60, early_stopping=False, learning_rate=0.1, callbacks=[note])
     fit = Watched(3, training=training, random_state=0).fit(data[:6], validation=data[6:])
     best = fit.history_["validation_loss"].argmin()
     assert best < 59
-    np.testing.assert_array_equal(fit.components_["m0"], states[best])
+    np.testing.assert_allclose(fit.components_["m0"], states[best], rtol=1e-5)
 
 
 def test_data_too_large_to_keep_is_dealt_anew_and_no_row_is_dropped(deep, fit_of, X, monkeypatch):

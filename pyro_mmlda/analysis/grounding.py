@@ -7,10 +7,11 @@ import pandas as pd
 from scipy import sparse
 from scipy.special import rel_entr
 
+from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.schema import Schema
-from pyro_mmlda.data.structure import Structure, check_name
+from pyro_mmlda.data.structure import Structure
 
 
 class Categorising(Protocol):

@@ -5,23 +5,24 @@ import pandas as pd
 
 from pyro_mmlda.analysis.export import Labels
 from pyro_mmlda.data.schema import Schema
-from pyro_mmlda.data.structure import Structure
+from pyro_mmlda.data.structure import TOPICS, Structure
 from pyro_mmlda.models import sites
 
 
 def topic_labels(structure: Structure, schema: Schema, rows: pd.Index) -> Labels:
-    dims = {sites.latent(): ["latent"], sites.proportions(): ["topic"]}
-    coords = {"row": _distinct(rows)}
-    for concept in structure.members:
-        category = f"category_{concept}"
-        dims[sites.latent(concept)] = dims[sites.proportions(concept)] = [category]
-        dims[sites.links(concept)] = ["topic", category]
+    dims, coords = {}, {"row": _distinct(rows)}
+    names = {node: "topic" if node == TOPICS else f"category_{node}" for node in structure.sizes}
+    for node, name in names.items():
+        dims[sites.latent(node)] = ["latent" if node == TOPICS else name]
+        dims[sites.proportions(node)] = [name]
+    for concept, parent in structure.parents.items():
+        dims[sites.links(concept)] = [names[parent], names[concept]]
     for modality in structure.widths:
         owners, feature = structure.owners(modality), f"feature_{modality}"
         category = f"category_{'+'.join(owners)}"
         dims[sites.observation(modality)] = [feature]
         dims[sites.components(modality)] = [category, feature]
-        dims[sites.topic_features(modality)] = ["topic", feature]
+        dims[sites.top_features(modality)] = [names[structure.top], feature]
         if modality in schema.columns:
             coords[feature] = _distinct(pd.Index(schema.columns[modality]))
     return Labels(dims, coords)

@@ -8,11 +8,11 @@ from scipy import sparse
 from scipy.optimize import linear_sum_assignment
 from sklearn.metrics.cluster import contingency_matrix, normalized_mutual_info_score
 
+from pyro_mmlda.data.checks import positive_integer
 from pyro_mmlda.data.labelled_array import columns_of
 from pyro_mmlda.data.labels import column_order, index_of, one_per_row, refuse_missing
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import BARE_MODALITY, MultimodalData
-from pyro_mmlda.data.structure import positive_integer
 
 
 def matched_accuracy(labels: Any, categories: Any) -> float:

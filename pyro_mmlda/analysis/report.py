@@ -16,11 +16,11 @@ from pyro_mmlda.analysis.fit import Fit
 from pyro_mmlda.analysis.metrics import matched_accuracy, nmi
 from pyro_mmlda.analysis.plots.history import growth_decisions
 from pyro_mmlda.analysis.plots.spaces import MIN_TSNE_ROWS
-from pyro_mmlda.analysis.summary import summarize
+from pyro_mmlda.analysis.summary import child_heading, summarize
+from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.labels import index_of, one_per_row, refuse_missing, shared_index
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
-from pyro_mmlda.data.structure import check_name
 from pyro_mmlda.io.atomic import write_atomically
 from pyro_mmlda.runtime.isolation import in_turn
 
@@ -100,7 +100,7 @@ def _checked_labels(fit: Fit, data: MultimodalData, labels: Any) -> dict[str, Ar
 def _overview(fit: Fit) -> Iterator[str]:
     structure = fit.structure_
     n_rows = next(iter(fit.category_sizes_.values())).sum()
-    upper = f"{structure.n_topics} topics" if structure.n_topics else "no upper layer"
+    upper = f"{structure.n_topics} topics" if structure.n_topics else "no topics"
     yield f"<p>Fitted on {n_rows:,} rows, with {upper}.</p>"
     rows = [
         (concept, structure.n_categories[concept], name, structure.widths[name], fit.weights_[name])
@@ -109,6 +109,9 @@ def _overview(fit: Fit) -> Iterator[str]:
     ]
     columns = ["concept", "categories", "modality", "features", "weight"]
     yield _table(pd.DataFrame(rows, columns=columns))
+    for concept, size in structure.n_categories.items():
+        if children := ", ".join(structure.children[concept]):
+            yield f"<p>{escape(f'{concept}, with {size} categories, is above {children}.')}</p>"
 
 
 def _agreement(fit: Fit, data: MultimodalData, labels: Mapping[str, Any]) -> Iterator[str]:
@@ -125,7 +128,8 @@ def _categories(fit: Fit) -> Iterator[str]:
     yield "<h2>Categories</h2><p>Each category's training rows and top features.</p>"
     summary = summarize(fit, _N_TOP)
     for concept, modalities in fit.structure_.members.items():
-        table = summary.xs(concept)["top_features"].unstack()[modalities]
+        children = map(child_heading, fit.structure_.children[concept])
+        table = summary.xs(concept)["top_features"].unstack()[[*modalities, *children]]
         table.insert(0, "rows", fit.category_sizes_[concept], allow_duplicates=True)
         yield f"<h3>{escape(concept)}</h3>"
         yield _table(table.rename_axis(columns=None).reset_index(allow_duplicates=True))
@@ -138,7 +142,7 @@ def _topics(fit: Fit, data: MultimodalData, labels: Any) -> Iterator[str]:
         yield f"<h2>Rows</h2><p>Near points have like {level} proportions. Colour: {colour}.</p>"
         yield _picture(partial(plots.plot_topic_space, fit, data, labels), "t-SNE of the rows")
     if fit.links_:
-        yield "<h2>Links</h2><p>The categories that each topic brings together.</p>"
+        yield "<h2>Links</h2><p>The categories that each one above them brings together.</p>"
     for concept in fit.links_:
         yield _picture(partial(plots.plot_links, fit, concept), f"Links to {concept}", (5.4, 3.8))
 

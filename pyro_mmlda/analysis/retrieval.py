@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from pyro_mmlda.data.checks import positive_integer
 from pyro_mmlda.data.matrices import Array
-from pyro_mmlda.data.structure import positive_integer
 from pyro_mmlda.runtime.isolation import without_autocast
 
 _QUERY_BLOCK = 256

@@ -10,9 +10,9 @@ import torch
 
 from pyro_mmlda.analysis.variates import as_variates
 from pyro_mmlda.cca.correlation import mean_correlations
+from pyro_mmlda.data.checks import positive_integer
 from pyro_mmlda.data.labels import index_of, one_per_row, refuse_missing
 from pyro_mmlda.data.matrices import Array, dense
-from pyro_mmlda.data.structure import positive_integer
 
 
 def component_correlations(

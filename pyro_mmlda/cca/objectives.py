@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from pyro_mmlda.cca.solutions import DCCASolution, GCCASolution
-from pyro_mmlda.data.structure import positive_integer
+from pyro_mmlda.data.checks import positive_integer
 
 
 def gcca_objective(

@@ -19,7 +19,7 @@ from pyro_mmlda.data.matrices import (
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.kernels.sparse import matmul, transposed_matmul
-from pyro_mmlda.kernels.subspaces import orthonormal
+from pyro_mmlda.kernels.subspaces import leading_subspace, orthonormal
 
 _ROWS_PER_COMPONENT = 4
 """With fewer, unrelated views would correlate almost perfectly on the training rows."""
@@ -55,10 +55,12 @@ class Reduction(nn.Module):
         self.gain = torch.from_numpy(span).reciprocal().nan_to_num(0, 0)
         totals = np.sum([block.sum(axis=0) for _, block in _blocks(matrix)], axis=0)
         self.mean = torch.from_numpy(totals / matrix.shape[0])
+
+        def times_gram(basis: Tensor) -> Tensor:
+            return self._times(matrix, self._transposed_times(matrix, basis))
+
         # Any basis near the leading components will do, so single precision is enough to find it.
-        sketch = torch.randn(matrix.shape[0], self.basis.shape[1])
-        for _ in range(_POWER_STEPS):
-            sketch = torch.linalg.qr(self._times(matrix, self._transposed_times(matrix, sketch))).Q
+        sketch = leading_subspace(times_gram, matrix.shape[0], self.basis.shape[1], _POWER_STEPS)
         self.basis = orthonormal(self._transposed_times(matrix, sketch).double())
 
     def forward(self, matrix: Matrix) -> Array:

@@ -11,9 +11,9 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import pairwise_distances_argmin
 from sklearn.utils.validation import check_is_fitted
 
+from pyro_mmlda.data.checks import positive_integer
 from pyro_mmlda.data.labels import column_order
 from pyro_mmlda.data.matrices import Array
-from pyro_mmlda.data.structure import positive_integer
 
 
 class BagOfFeatures(TransformerMixin, BaseEstimator):

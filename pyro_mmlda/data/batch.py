@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from pyro_mmlda.data.matrices import Array, as_tensor, dense, flat, sum_rows, take_rows
 from pyro_mmlda.data.multimodal import MultimodalData
@@ -21,6 +20,7 @@ from pyro_mmlda.data.weights import Weights
 Values: TypeAlias = Tensor | SparseRows
 
 CPU = torch.device("cpu")
+_BATCH_ROWS, _DENSE_BATCH_ENTRIES = 4096, 1 << 22
 
 
 @dataclass(frozen=True)
@@ -68,14 +68,14 @@ class Batch:
             pinned = device.type == "cuda" and tensor.is_cpu
             return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=pinned)
 
-        for x in self.values.values():
-            if isinstance(x, SparseRows):
-                x.by_column()
-        return pytree.tree_map_only(Tensor, move, self)
+        def moved(entry: Any) -> Any:
+            if isinstance(entry, Mapping):
+                return {name: moved(part) for name, part in entry.items()}
+            if isinstance(entry, SparseRows):
+                return entry.moved(move)
+            return move(entry) if isinstance(entry, Tensor) else entry
 
-
-torch.export.register_dataclass(SparseRows)
-torch.export.register_dataclass(Batch)
+        return Batch(**moved(vars(self)))
 
 
 @dataclass(frozen=True)
@@ -134,6 +134,18 @@ class Batcher:
 
     def _stays_sparse(self, name: str) -> bool:
         return self.sparse and self.schema.kinds[name] == "tokens"
+
+
+def blank_batch(schema: Schema, n_rows: int, like: Tensor) -> Batch:
+    """Rows of length 1 that have no values yet, with the type and on the device of `like`."""
+    ones, rows = like.new_ones(n_rows), torch.arange(n_rows, device=like.device)
+    observed, totals = dict.fromkeys(schema.kinds, ones.bool()), dict.fromkeys(schema.kinds, ones)
+    return Batch({}, observed, totals, dict.fromkeys(schema.kinds, 1.0), rows, n_rows)
+
+
+def inference_rows(dense_width: int) -> int:
+    """How many rows to read at once, if each takes this many dense numbers."""
+    return min(_BATCH_ROWS, max(16, _DENSE_BATCH_ENTRIES // max(dense_width, 1)))
 
 
 def as_scipy(x: Values) -> sparse.csr_array:

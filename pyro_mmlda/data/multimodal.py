@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.labels import shared_index
 from pyro_mmlda.data.matrices import (
     Array,
@@ -21,7 +22,6 @@ from pyro_mmlda.data.matrices import (
     row_totals,
     zero_rows,
 )
-from pyro_mmlda.data.structure import check_name
 
 BARE_MODALITY = "x"
 """The name of the only modality when `X` is a matrix and not a mapping."""
@@ -74,17 +74,22 @@ class MultimodalData:
 
     def __getitem__(self, rows: Any) -> "MultimodalData":
         """The rows at some positions, in a slice, or under a boolean mask."""
-        if isinstance(rows, str):
-            raise TypeError(f"Indexing selects rows. For a modality use data.matrices[{rows!r}].")
-        if isinstance(rows, pd.Series) and rows.dtype == bool and self.index is not None:
-            shared_index({"the data": self.index, "the mask": rows.index})
-        if not (isinstance(rows, np.ndarray) and rows.dtype.kind == "i" and rows.ndim == 1):
-            rows = np.atleast_1d(np.arange(len(self))[rows])
+        rows = self.positions(rows)
         part = copy.copy(self)
         part.matrices = {name: matrix[rows] for name, matrix in self.matrices.items()}
         part.observed = {name: mask[rows] for name, mask in self.observed.items()}
         part.index = None if self.index is None else self.index[rows]
         return part
+
+    def positions(self, rows: Any) -> Array:
+        """The positions that an index of rows selects."""
+        if isinstance(rows, str):
+            raise TypeError(f"Indexing selects rows. For a modality use data.matrices[{rows!r}].")
+        if isinstance(rows, pd.Series) and rows.dtype == bool and self.index is not None:
+            shared_index({"the data": self.index, "the mask": rows.index})
+        if isinstance(rows, np.ndarray) and rows.dtype.kind == "i" and rows.ndim == 1:
+            return rows.astype(np.int64) + len(self) * (rows < 0)
+        return np.atleast_1d(np.arange(len(self))[rows])
 
     def select(self, modalities: Iterable[str]) -> "MultimodalData":
         """The same rows with only some modalities."""

@@ -7,10 +7,10 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.labels import column_order
 from pyro_mmlda.data.matrices import Matrix, dense, refuse_values, row_totals, value_range
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
-from pyro_mmlda.data.structure import check_name
 
 Kind: TypeAlias = Literal["tokens", "counts", "real"]
 """Tokens are counts whose row total is given, so that a row of zeros observes nothing."""

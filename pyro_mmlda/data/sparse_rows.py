@@ -62,6 +62,12 @@ class SparseRows:
     def with_values(self, values: Tensor) -> "SparseRows":
         return SparseRows(values, self.row_offsets, self.columns, self.width, self.indexes)
 
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "SparseRows":
+        """These rows on another device, with the column index that only the CPU can make."""
+        values, offsets, columns = map(move, (self.values, self.row_offsets, self.columns))
+        index = ColumnIndex(*map(move, self.by_column()))
+        return SparseRows(values, offsets, columns, self.width, {"columns": index})
+
     def keep(self, name: str, compute: Callable[["SparseRows"], T]) -> T:
         """Compute a function of these rows only once, since a batch returns in every epoch."""
         if name not in self.kept:

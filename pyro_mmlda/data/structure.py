@@ -1,49 +1,63 @@
-"""Which modalities form which concepts."""
+"""The model's graph: a tree of nodes, with modalities as its leaves."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Integral
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from sklearn.base import BaseEstimator
 
+from pyro_mmlda.data.checks import check_name, positive_integer
+
+TOPICS = ""
+"""The name of the node above the root concepts. It is the one name that no concept may have."""
 FLAT_CONCEPT = "concept"
 """The name of the only concept when an integer stands in place of `concepts`."""
 
 
 class Concept(BaseEstimator):
-    """A group of modalities that share one set of categories.
+    """One set of categories, which explains some modalities, some other concepts, or both.
 
     `RSBMMLDA` also takes "auto" for their number.
 
-    >>> Concept(25, ["image", "object_word"]).n_categories
-    25
+    >>> Concept(12, ["speech"], children=["object", "motion"]).n_categories
+    12
     """
 
-    def __init__(self, n_categories: int | Literal["auto"], modalities: Sequence[str]) -> None:
+    def __init__(
+        self,
+        n_categories: int | Literal["auto"],
+        modalities: Sequence[str] = (),
+        *,
+        children: Sequence[str] = (),
+    ) -> None:
         self.n_categories = n_categories
         self.modalities = modalities
+        self.children = children
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Concept)
-            and self.n_categories == other.n_categories
-            and list(self.modalities) == list(other.modalities)
-        )
+        return isinstance(other, Concept) and self._parts() == other._parts()
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self.n_categories, list(self.modalities), list(self.children)
 
 
 @dataclass(frozen=True)
 class Structure:
-    """The checked shape of a model. `n_topics` is None when there is no upper layer."""
+    """The checked graph. Its nodes are the concepts and, if `n_topics` is not None, the topics."""
 
     n_topics: int | None
     n_categories: dict[str, int]
     members: dict[str, list[str]]
+    """Each concept's modalities."""
     widths: dict[str, int]
+    parent_concepts: dict[str, str] = field(default_factory=dict)
+    automatic: list[str] = field(default_factory=list)
+    """The nodes whose size is found from the data, and is 1 until then."""
 
     @classmethod
     def resolve(
-        cls, concepts: Mapping[str, Concept] | int, n_topics: int | None, widths: Mapping[str, int]
+        cls, concepts: Any, n_topics: int | str | None, widths: Mapping[str, int], grows: bool
     ) -> "Structure":
         """Check a user's `concepts` and `n_topics` against the modalities of the data."""
         if not isinstance(concepts, Mapping):
@@ -56,24 +70,63 @@ class Structure:
         if not concepts:
             raise ValueError("concepts is empty. Give at least one Concept.")
         members = {name: _members(name, concept, widths) for name, concept in concepts.items()}
-        used = {modality for names in members.values() for modality in names}
-        if unused := [name for name in widths if name not in used]:
+        parents = _parents(concepts)
+        # The concepts fix the order, so that a fit does not depend on the order of X's keys.
+        ordered = {name: widths[name] for names in members.values() for name in names}
+        if unused := [name for name in widths if name not in ordered]:
             raise ValueError(
                 f"Modality {unused[0]!r} belongs to no concept. Add it to one, or drop it from X."
             )
-        if any(concept.n_categories == "auto" for concept in concepts.values()):
+        automatic = [name for name, concept in concepts.items() if concept.n_categories == "auto"]
+        if automatic and not grows:
             raise ValueError("Only RSBMMLDA infers a number of categories. Use it, or give one.")
-        n_categories = {
+        sizes = dict.fromkeys(concepts, 1) | {
             name: positive_integer(f"n_categories of concept {name!r}", concept.n_categories)
             for name, concept in concepts.items()
+            if name not in automatic
         }
-        if n_topics is not None:
-            n_topics = positive_integer("n_topics", n_topics)
-        elif len(concepts) > 1:
-            n_topics = max(n_categories.values())
-        # The concepts fix the order, so that a fit does not depend on the order of X's keys.
-        ordered = {name: widths[name] for names in members.values() for name in names}
-        return cls(n_topics, n_categories, members, ordered)
+        root_sizes = [size for name, size in sizes.items() if name not in parents]
+        size = None if n_topics is None else positive_integer("n_topics", n_topics)
+        if size is None and len(root_sizes) > 1:
+            size = 1 if grows else max(root_sizes)
+        return cls(
+            size, sizes, members, ordered, parents, automatic + [TOPICS] * (grows and bool(size))
+        )
+
+    @cached_property
+    def parents(self) -> dict[str, str]:
+        """The parent of every node but the top one."""
+        roots = dict.fromkeys(self.members if self.n_topics else (), TOPICS)
+        return roots | self.parent_concepts
+
+    @cached_property
+    def top(self) -> str:
+        return next((name for name in self.members if name not in self.parents), TOPICS)
+
+    @cached_property
+    def children(self) -> dict[str, list[str]]:
+        """Those of every node, level by level from the top."""
+        nodes, children = [self.top], {}
+        for node in nodes:
+            children[node] = [name for name in self.members if self.parents.get(name) == node]
+            nodes += children[node]
+        return children
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Those of every node, level by level from the top."""
+        return {node: self.n_categories.get(node, self.n_topics or 0) for node in self.children}
+
+    def node(self, concept: str | None) -> str:
+        """The node that a user's `concept` argument means. None is the top one."""
+        if concept is None:
+            return self.top
+        check_name("concept", concept, self.members)
+        return concept
+
+    def lineage(self, node: str) -> list[str]:
+        """A node, its parent, and so on to the top."""
+        return [node, *(self.lineage(self.parents[node]) if node in self.parents else [])]
 
     def owners(self, modality: str) -> list[str]:
         """The concepts that a modality belongs to."""
@@ -92,43 +145,43 @@ class Structure:
         return sum(self.n_categories[concept] for concept in self.owners(modality))
 
 
-def check_name(role: str, name: Any, known: Iterable[str]) -> None:
-    """Refuse a name that is not among the known ones."""
-    known = list(known)
-    if name not in known:
-        raise ValueError(f"Unknown {role}: {name!r}. Use one of {known}.")
-
-
-def refuse_unused(options: Any, names: Iterable[str], reason: str) -> None:
-    """Refuse these fields of a dataclass of options, unless they are left at their defaults."""
-    for name in names:
-        if getattr(options, name) != getattr(type(options), name):
-            option = f"{type(options).__name__.lower()}.{name}"
-            raise ValueError(f"{option} would have no effect, because {reason}. Leave it out.")
-
-
-def positive_integer(what: str, value: Any) -> int:
-    """Return `value` as an int, or refuse it by name."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise ValueError(f"{what} must be a positive integer, not {value!r}.")
-    return int(value)
-
-
 def _members(name: str, concept: Concept, widths: Mapping[str, int]) -> list[str]:
-    if not isinstance(name, str) or not isinstance(concept, Concept):
+    if not isinstance(name, str) or name == TOPICS or not isinstance(concept, Concept):
         raise TypeError(
             f"concepts must map names to Concept(n_categories, modalities), "
             f"but it maps {name!r} to {concept!r}."
         )
-    modalities = list(concept.modalities)
-    if isinstance(concept.modalities, str) or not 0 < len(modalities) == len(set(modalities)):
-        raise ValueError(
-            f"Concept {name!r} needs a list of distinct modality names, not {concept.modalities!r}."
-        )
-    for modality in modalities:
+    for role, names in ("modality", concept.modalities), ("child", concept.children):
+        if isinstance(names, str) or len(names) != len(set(names)):
+            raise ValueError(
+                f"Concept {name!r} needs a list of distinct {role} names, not {names!r}."
+            )
+    if not len(concept.modalities) and not len(concept.children):
+        raise ValueError(f"Concept {name!r} explains nothing. Give it modalities or children.")
+    for modality in concept.modalities:
         if modality not in widths:
             raise ValueError(
                 f"Concept {name!r} names modality {modality!r}, but X has only {list(widths)}. "
                 "Correct the name, or add the modality to X."
             )
-    return modalities
+    return list(concept.modalities)
+
+
+def _parents(concepts: Mapping[str, Concept]) -> dict[str, str]:
+    parents: dict[str, str] = {}
+    for name, concept in concepts.items():
+        for child in concept.children:
+            check_name(f"child of concept {name!r}", child, concepts)
+            if parents.setdefault(child, name) != name:
+                raise ValueError(
+                    f"Concept {child!r} has two parents, {parents[child]!r} and {name!r}. Keep "
+                    "one. Concepts may share a modality, but not a child."
+                )
+    for name in parents:
+        path = [name]
+        while path[-1] in parents and path.count(path[-1]) == 1:
+            path.append(parents[path[-1]])
+        if path[-1] == name:
+            cycle = " > ".join(map(repr, reversed(path)))
+            raise ValueError(f"The concepts form a cycle: {cycle}. Remove one of those children.")
+    return parents

@@ -8,10 +8,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.matrices import Array, Matrix, row_totals
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.schema import Schema
-from pyro_mmlda.data.structure import check_name
 
 BALANCED_LENGTH = 200.0
 """The mean number of tokens in a row to which long modalities are scaled."""

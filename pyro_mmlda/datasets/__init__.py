@@ -2,7 +2,7 @@
 
 from pyro_mmlda.datasets.dataset import Dataset
 from pyro_mmlda.datasets.digits import load_digits
-from pyro_mmlda.datasets.planted import make_planted
+from pyro_mmlda.datasets.planted import make_planted, make_tree
 from pyro_mmlda.datasets.smart_house import make_smart_house
 
-__all__ = ["Dataset", "load_digits", "make_planted", "make_smart_house"]
+__all__ = ["Dataset", "load_digits", "make_planted", "make_smart_house", "make_tree"]

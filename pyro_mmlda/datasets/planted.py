@@ -1,6 +1,7 @@
 """Counts with a known number of topics and categories."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -39,6 +40,42 @@ def make_planted(
         concepts[f"c{concept}"] = Concept(n_categories, [f"m{concept}"])
         labels[f"c{concept}"] = categories
     return Dataset(X, concepts, n_topics, pd.DataFrame(labels | {"topic": topics}))
+
+
+def make_tree(
+    n_rows: int,
+    sizes: Sequence[int],
+    n_children: int = 3,
+    *,
+    noise: float = 0.05,
+    n_tokens: int = 40,
+    n_features: int = 60,
+    random_state: int = 0,
+) -> Dataset:
+    """A tree of concepts, with `sizes` categories at each level from the top, each with a modality.
+
+    Each category has a usual one in every child, which a row leaves with chance `noise`. The top
+    concept is "c", its children are "c0", "c1", ..., theirs are "c0.0", ..., and so for "m".
+    """
+    rng = np.random.default_rng(random_state)
+    X, concepts, labels = {}, {}, {}
+
+    def plant(path: tuple[int, ...], categories: Array) -> str:
+        name, size = ".".join(map(str, path)), sizes[len(path)]
+        components = rng.dirichlet(np.full(n_features, 0.2), size)
+        X[f"m{name}"] = pd.DataFrame(rng.multinomial(n_tokens, components[categories]))
+        children = []
+        for lower in sizes[len(path) + 1 : len(path) + 2]:
+            for child, usual in enumerate(_usual_categories(size, lower, n_children, rng).T):
+                strays = rng.integers(lower, size=n_rows)
+                found = np.where(rng.random(n_rows) < noise, strays, usual[categories])
+                children.append(plant((*path, child), found))
+        concepts[f"c{name}"] = Concept(size, [f"m{name}"], children=children)
+        labels[f"c{name}"] = categories
+        return f"c{name}"
+
+    plant((), rng.permutation(n_rows) % sizes[0])
+    return Dataset(X, concepts, None, pd.DataFrame(labels))
 
 
 def _usual_categories(

@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 from scipy.cluster.vq import vq
 
+from pyro_mmlda.data.checks import positive_integer
 from pyro_mmlda.data.matrices import Array
-from pyro_mmlda.data.structure import Concept, positive_integer
+from pyro_mmlda.data.structure import Concept
 from pyro_mmlda.datasets.dataset import Dataset
 
 # An activity is a motion, with the objects, the place and the person that are usual for it.

@@ -1,5 +1,6 @@
 """The stages that lead from the start to a model and guide that are ready for joint training."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import pyro
@@ -10,8 +11,7 @@ from torch.nn.functional import one_hot
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.guides.deep import DeepGuide
-from pyro_mmlda.models import sites
-from pyro_mmlda.models.base import Proportions
+from pyro_mmlda.models.calls import rows_plate
 from pyro_mmlda.posterior.proportions import proportions_from
 from pyro_mmlda.start.memberships import Start, link_frequencies
 from pyro_mmlda.svi.loop import SVILoop
@@ -32,7 +32,7 @@ class _Lesson(nn.Module):
         log_shares = self.encoder(batch.values[self.modality]).log_softmax(-1)
         members = self.members[batch.rows]
         targets = 0.9 * members + 0.1 * members.mean(1, keepdim=True)
-        with sites.rows_plate(batch):
+        with rows_plate(batch):
             pyro.factor("agreement", (targets * log_shares).sum(-1))
 
 
@@ -46,11 +46,14 @@ def teach_encoder(modality: str, encoder: nn.Module, start: Start) -> None:
         raise KeyboardInterrupt
 
 
-def largest(guide: DeepGuide, start: Start) -> Proportions:
-    """One-hot: the guide's largest topic and categories for each of the start's rows."""
+def one_hot_largest(shares: Tensor) -> Tensor:
+    return one_hot(shares.argmax(1), shares.shape[1]).float()
+
+
+def largest(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
+    """One-hot: the guide's largest category of every node, for each of the start's rows."""
     parts = [proportions_from(guide.model, guide, b) for b in start.sample.in_order(1024)]
-    joined = {level: torch.cat([part[level].cpu() for part in parts]) for level in parts[0]}
-    return {level: one_hot(x.argmax(1), x.shape[1]).float() for level, x in joined.items()}
+    return {node: one_hot_largest(torch.cat([p[node].cpu() for p in parts])) for node in parts[0]}
 
 
 def current_members(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
@@ -59,12 +62,12 @@ def current_members(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
     return {name: found[name] * members.sum(1, True) for name, members in start.members.items()}
 
 
-def start_topics(guide: DeepGuide, topics: Tensor, members: dict[str, Tensor]) -> None:
-    """Set the upper layer of a guide and its model to the (rows, topics) memberships `topics`."""
-    assert guide.model.topics is not None
-    logits = {name: link_frequencies(topics, found).log() for name, found in members.items()}
-    corners = guide.model.topics.start_at({c: b - b.mean(1, True) for c, b in logits.items()})
-    guide.add_topics(*corners.shape)
-    assert guide.topics is not None
-    guide.topics.votes.detach().copy_(torch.cat(list(logits.values()), 1).T)
-    guide.topics.means.detach().copy_(corners)
+@torch.no_grad()
+def start_link(guide: DeepGuide, node: str, members: Mapping[str, Tensor]) -> None:
+    """Set a node's link, and its part of the guide, to its own and its children's memberships."""
+    link = guide.model.nodes[node]
+    logits = {child: link_frequencies(members[node], members[child]).log() for child in link.sizes}
+    corners = link.start_at({child: b - b.mean(1, True) for child, b in logits.items()})
+    guide.add_parent(node, len(corners))
+    guide.parents[node].votes.copy_(torch.cat(list(logits.values()), 1).T)
+    guide.parents[node].means.copy_(corners)

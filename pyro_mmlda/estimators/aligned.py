@@ -5,7 +5,7 @@ import torch
 
 from pyro_mmlda.cca import gcca_objective
 from pyro_mmlda.data.batch import Batch
-from pyro_mmlda.estimators.deep import DeepMMLDA
+from pyro_mmlda.estimators.mmlda import DeepMMLDA
 from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.guides.evidence import Evidence
 
@@ -15,7 +15,7 @@ class AlignedGuide(DeepGuide):
 
     strength = 1.0
 
-    def evidence(self, batch: Batch) -> dict[str | None, Evidence]:
+    def evidence(self, batch: Batch) -> dict[str, Evidence]:
         evidence = super().evidence(batch)
         # Only in training, since a prediction or a score must not depend on the other rows.
         if self.training:

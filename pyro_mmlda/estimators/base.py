@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from numbers import Integral
 from typing import Any, Self, TypeVar, cast
@@ -14,13 +14,12 @@ import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
-from torch import nn
 
 from pyro_mmlda.data import processes
+from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.multimodal import as_multimodal
 from pyro_mmlda.data.sample import check_same_everywhere
 from pyro_mmlda.data.schema import Schema
-from pyro_mmlda.data.structure import check_name
 from pyro_mmlda.estimators import storage
 from pyro_mmlda.estimators.checkpoint import CheckpointFile
 from pyro_mmlda.runtime import interrupts
@@ -56,7 +55,7 @@ class Estimator(BaseEstimator):
     fitted_parameters_: dict[str, Any]
     """What is saved, since `set_params` may follow a fit."""
     history_: pd.DataFrame
-    modules_: nn.ModuleDict
+    modules_: Any
     device_: torch.device
     checkpoint_: CheckpointFile | None
     """Present only during `fit`."""
@@ -157,13 +156,6 @@ class Estimator(BaseEstimator):
 
     def _stoppable(self) -> AbstractContextManager[None]:
         return interrupts.as_request()
-
-
-def check_encoders(encoders: Mapping[str, Any] | None, role: str, names: Iterable[str]) -> None:
-    for name, encoder in (encoders or {}).items():
-        check_name(f"{role} in encoders", name, names)
-        if not isinstance(encoder, nn.Module):
-            raise TypeError(f"The encoder of {name!r} must be an nn.Module, not {encoder!r}.")
 
 
 def _parts(value: Any) -> Mapping[str, Any]:

@@ -18,13 +18,13 @@ from pyro_mmlda.cca.reduction import Reduction, reduce_views, reduced_width
 from pyro_mmlda.cca.rows import hold_out, observed_mask, paired_part, paired_rows
 from pyro_mmlda.cca.streaming import StreamedViews
 from pyro_mmlda.data.batch import Batch, Batcher
+from pyro_mmlda.data.checks import check_name, positive_integer
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.outliers import Usual
 from pyro_mmlda.data.sample import collect
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.slices import even_slices
-from pyro_mmlda.data.structure import check_name, positive_integer
 from pyro_mmlda.estimators.base import Estimator, reads_fit
 from pyro_mmlda.models.named import Named
 
@@ -77,7 +77,7 @@ class CCAEstimator(Estimator):
 
     @property
     def model_(self) -> GCCAModel:
-        return self.modules_["model"]  # type: ignore[return-value]
+        return self.modules_["model"]
 
     # What subclasses supply
 

@@ -21,14 +21,15 @@ from pyro_mmlda.cca.model import DCCAModel, GCCAModel, empty_guide
 from pyro_mmlda.cca.objectives import check_ridge
 from pyro_mmlda.cca.validation import Validated
 from pyro_mmlda.data.batch import Batch, Batcher
+from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.outliers import Usual
 from pyro_mmlda.data.sample import SampleSize, draw_rows
-from pyro_mmlda.data.structure import check_name
-from pyro_mmlda.estimators.base import check_encoders, reads_fit
+from pyro_mmlda.estimators.base import reads_fit
 from pyro_mmlda.estimators.cca_estimator import CCAEstimator
+from pyro_mmlda.models.named import check_encoders
 from pyro_mmlda.models.registered import Registered
 from pyro_mmlda.svi.elbo import Program
 from pyro_mmlda.svi.loop import SVILoop

@@ -11,8 +11,8 @@ from pyro_mmlda.cca.model import GCCAModel
 from pyro_mmlda.cca.objectives import check_ridge
 from pyro_mmlda.cca.reduction import reduced_width
 from pyro_mmlda.data.batch import Batcher
+from pyro_mmlda.data.checks import positive_integer
 from pyro_mmlda.data.multimodal import MultimodalData
-from pyro_mmlda.data.structure import positive_integer
 from pyro_mmlda.estimators.cca_estimator import MAX_WIDTH, CCAEstimator
 
 _RIDGES = 1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0

@@ -9,11 +9,9 @@ import torch
 
 from pyro_mmlda.estimators import storage
 from pyro_mmlda.estimators.base import Estimator
-from pyro_mmlda.estimators.deep import DeepMMLDA
 from pyro_mmlda.estimators.dgcca import DCCA, DGCCA
 from pyro_mmlda.estimators.gcca import GCCA
-from pyro_mmlda.estimators.gibbs import GibbsMMLDA
-from pyro_mmlda.estimators.rsb import RSBMMLDA
+from pyro_mmlda.estimators.mmlda import RSBMMLDA, DeepMMLDA, GibbsMMLDA
 from pyro_mmlda.io.archive import refusing_damage
 from pyro_mmlda.runtime.isolation import resolve_device
 

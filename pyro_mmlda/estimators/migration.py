@@ -29,10 +29,24 @@ def from_format_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> No
     if training and parameters["priors"].anchor is None:
         anchors = {name: _anchor(name, facts, tensors) for name in facts["structure_"].widths}
         facts["priors_"] = facts["priors_"].with_anchors(anchors)
+    facts["engine_facts_"] = facts.get("slots_", {})
+    if "draw_shape_" in facts:
+        facts["engine_facts_"] = {
+            "draw_shape": facts["draw_shape_"],
+            "digest": facts["training_digest_"],
+        }
     if facts.get("slots_"):
         facts["priors_"] = replace(facts["priors_"], alpha=STANDARD_ALPHA)  # Whatever was asked.
         for rnn in "model.topics.sticks", "model.topics.links":
             _unroll_rnn(rnn, tensors)
+    moves = {
+        "model.topics.": f"model.nodes.{len(facts['structure_'].members)}.",
+        "guide.topics.": "guide.parents.0.",
+        "draws.": "chains.",
+    }
+    for old, new in moves.items():
+        for name in [name for name in tensors if name.startswith(old)]:
+            tensors[new + name.removeprefix(old)] = tensors.pop(name)
 
 
 def _anchor(modality: str, facts: dict[str, Any], tensors: dict[str, Tensor]) -> float:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import KeysView, Mapping
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,8 @@ def _encode(value: Any) -> Any:
         value = dataclasses.replace(value, callbacks=())
     name = type(value).__name__
     if _RECORDS.get(name) is type(value):
-        return {"type": name, "value": {key: _encode(item) for key, item in vars(value).items()}}
+        fields = {key: _encode(getattr(value, key)) for key in signature(type(value)).parameters}
+        return {"type": name, "value": fields}
     return {"type": "code", "value": name}
 
 

@@ -2,7 +2,9 @@
 
 import copy
 import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,18 +13,19 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
+from pyro_mmlda.analysis.export import MAX_BYTES
 from pyro_mmlda.analysis.summary import summarize
 from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.data.checks import check_name, positive_integer
 from pyro_mmlda.data.completion import split_tokens
 from pyro_mmlda.data.matrices import Array, row_totals
-from pyro_mmlda.data.structure import check_name, positive_integer
-from pyro_mmlda.distributions.multinomial import FactorisedMultinomial
+from pyro_mmlda.data.structure import TOPICS, Structure
 from pyro_mmlda.estimators.base import reads_fit
 from pyro_mmlda.estimators.components import Components
+from pyro_mmlda.estimators.exports import choose_groups, export_rows
 from pyro_mmlda.estimators.topic_fit import TopicFit
+from pyro_mmlda.mcmc.sampling import Sampling
 from pyro_mmlda.models import sites
-from pyro_mmlda.models.base import Proportions
-from pyro_mmlda.models.likelihoods import Likelihood
 from pyro_mmlda.svi.elbo import Program
 
 _MAX_FLOAT32_TOKENS = 1e5
@@ -30,13 +33,11 @@ _MAX_FLOAT32_TOKENS = 1e5
 
 
 class TopicEstimator(TopicFit):
-    """Subclasses say how to fit, and how to infer one batch's proportions."""
-
     @reads_fit
     def transform(self, X: Any, concept: str | None = None) -> Array:
-        """(rows, topics) proportions, or (rows, categories) for a concept or a flat model."""
-        data, level = self._check(X), self._level(concept)
-        return _normalised(self._join(data, lambda batch: self._proportions(batch)[level]))
+        """(rows, categories) proportions of a concept or, by default, of the top level."""
+        data, node = self._check(X), self.structure_.node(concept)
+        return _normalised(self._join(data, lambda batch: self.modules_.proportions(batch)[node]))
 
     def fit_transform(self, X: Any, y: Any = None) -> Array:
         return self.fit(X).transform(X)
@@ -55,43 +56,44 @@ class TopicEstimator(TopicFit):
         For a modality that is not multinomial these are means. For a shared one, `concept`
         selects the part that this concept gives.
         """
-        data = self._check(X)
-        check_name("modality", modality, self.structure_.widths)
+        data, engine = self._check(X), self.modules_
+        owners = self.structure_.owners(modality)
+        if concept is not None:
+            check_name(f"concept of modality {modality!r}", concept, owners)
 
         def predict(batch: Batch) -> Tensor:
-            return self._expected(modality, self._draws(batch.without(modality)), concept)
+            draws = engine.draws(batch.without(modality))
+            return engine.expected(
+                modality, {c: draws[c] for c in owners if concept in (None, c)}, batch
+            )
 
-        return self._features(
-            modality, self._map(data, predict, self._batch_rows(self.schema_.width(modality)))
-        )
+        return self._features(modality, self._map(data, predict, self.schema_.width(modality)))
 
     @reads_fit
     def inverse_transform(self, theta: Any, modality: str, concept: Any = ...) -> Array:
         """From proportions, as `transform(X, concept)` gives them, to a modality's features.
 
-        `concept=None` means topics. It may be left out if only one level has this many columns.
+        `concept=None` is the top level. It may be left out if only one level has this many columns.
         """
         self._check_fitted()
-        owners = self.structure_.owners(modality)
-        given = torch.tensor(_in_category_order(theta), device=self.device_)
-        level = self._level_of(given.shape[1]) if concept is ... else self._level(concept)
-        if level is not None and level not in owners:
+        structure, given = self.structure_, _in_category_order(theta)
+        owners = structure.owners(modality)
+        node = (
+            _node_of_size(structure, given.shape[1]) if concept is ... else structure.node(concept)
+        )
+        if not any(node in structure.lineage(owner) for owner in owners):
             raise ValueError(
-                f"These are categories of {level!r}, but modality {modality!r} belongs to "
-                f"{owners}. Pass topic proportions, or use predict_modality."
+                f"These are categories of {node!r}, but modality {modality!r} belongs to {owners}. "
+                "Pass the proportions of a level above it, or use predict_modality."
             )
-        width = self.n_topics_ if level is None else self.structure_.n_categories[level]
-        valid = given.isfinite().all() and (given >= 0).all() and given.any(-1).all()
-        if given.shape[1:] != (width,) or not valid:
+        valid = np.isfinite(given).all() and (given >= 0).all() and given.any(-1).all()
+        if given.shape[1:] != (structure.sizes[node],) or not valid:
             raise ValueError(
-                f"theta must be (rows, {width}) proportions, none negative and no row all zero, "
-                f"but has shape {tuple(given.shape)}. Pass the `concept` that `transform` had."
+                f"theta must be (rows, {structure.sizes[node]}) proportions, none negative and no "
+                f"row all zero, but has shape {given.shape}. Pass the `concept` of `transform`."
             )
-        given = given / given.sum(1, keepdim=True)
-        draws: Proportions = {level: given[None]}
-        if level is None:
-            draws = {name: self._categories_given(name, given)[None] for name in owners}
-        return self._features(modality, self._expected(modality, draws, level).cpu().numpy())
+        theta = torch.tensor(given / given.sum(1, keepdims=True), device=self.device_)
+        return self._expected(modality, self.modules_.spread(node, theta))
 
     @reads_fit
     def score_samples(self, X: Any) -> Array:
@@ -100,8 +102,8 @@ class TopicEstimator(TopicFit):
         scorer = self
         if max(row_totals(x).max() for x in data.matrices.values()) > _MAX_FLOAT32_TOKENS:
             scorer = copy.copy(self)
-            scorer.modules_ = copy.deepcopy(self.modules_).double()
-        return np.where(data.has_any(), scorer._map(data, scorer._log_evidence), 0.0)
+            scorer.modules_ = self.modules_.precise()
+        return np.where(data.has_any(), scorer._map(data, scorer.modules_.log_evidence), 0.0)
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean of `score_samples`."""
@@ -116,14 +118,11 @@ class TopicEstimator(TopicFit):
             raise ValueError(
                 "X has too few tokens under a multinomial likelihood for a perplexity."
             )
-        targets = self._batcher(held_out)
+        targets, engine = self._batcher(held_out), self.modules_
 
         def complete(batch: Batch) -> Tensor:
-            draws, target = (
-                self._draws(batch, thorough=True),
-                targets.take(batch.rows.cpu().numpy()),
-            )
-            return torch.stack([self._log_kernel(m, draws, target) for m in target.values]).sum(0)
+            draws, target = engine.draws(batch, True), targets.take(batch.rows.cpu().numpy())
+            return torch.stack([engine.log_kernel(m, draws, target) for m in target.values]).sum(0)
 
         return float(np.exp(-self._map(given, complete).sum() / n_tokens))
 
@@ -131,14 +130,11 @@ class TopicEstimator(TopicFit):
     def sample(self, n_rows: int = 1, random_state: Any = None) -> dict[str, Array]:
         """New rows from the fitted model, each as long as a training row was on average."""
         self._check_fitted()
-        rows = torch.arange(positive_integer("n_rows", n_rows), device=self.device_)
-        ones = {name: torch.ones_like(rows, dtype=torch.float32) for name in self.row_lengths_}
-        totals = {name: length * ones[name] for name, length in self.row_lengths_.items()}
-        batch = Batch(
-            {}, {name: one.bool() for name, one in ones.items()}, totals, ones, rows, n_rows
-        )
+        batch = self.modules_.blank_batch(positive_integer("n_rows", n_rows))
+        totals = {name: length * batch.totals[name] for name, length in self.row_lengths_.items()}
         with self._isolated_draws(random_state), torch.no_grad():
-            drawn = poutine.trace(self._point_model()).get_trace(batch).nodes
+            model = poutine.condition(self.model_, self.modules_.draw_shared())
+            drawn = poutine.trace(model).get_trace(replace(batch, totals=totals)).nodes
         return {
             name: drawn[sites.observation(name)]["value"].cpu().numpy().reshape(n_rows, *shape)
             for name, shape in self.schema_.shapes.items()
@@ -160,97 +156,100 @@ class TopicEstimator(TopicFit):
         if not hasattr(self, "modules_"):
             source = self._blank()
             with source._isolated():
-                source._start(X)
+                source._hold(source._fitter().start(source._pose(X)))
         batch = replace(source._batcher(source._check(X)), sparse=False).whole()
-        return *source._stock_programs(copy.deepcopy(source.modules_)), batch
+        model, guide = copy.deepcopy(source.modules_).stock_programs()
+        return model, guide, batch
+
+    @reads_fit
+    def to_arviz(
+        self,
+        X: Any,
+        *,
+        groups: Iterable[str] | None = None,
+        rows: Any = slice(None),
+        n_draws: int | None = None,
+        max_bytes: int = MAX_BYTES,
+    ) -> Any:
+        """The posterior for `X`, or for some `rows` of it, with at most `n_draws` in a chain.
+
+        By default it has every group that is valid. It has a log_likelihood only where `az.loo`
+        may be used on it; asking for one elsewhere raises with the reason.
+        """
+        source, engine = self._batcher(self._check(X)), self.modules_
+        chosen = choose_groups(groups, engine.why_no_loo(source, refitted=False))
+        total = engine.n_exported_draws(
+            None if n_draws is None else positive_integer("n_draws", n_draws)
+        )
+        draw = partial(engine.posterior, n_draws=n_draws, with_stats="sample_stats" in chosen)
+        with self._isolated_draws():
+            return export_rows(engine, source, rows, draw, total, chosen, max_bytes)
+
+    @reads_fit
+    def nuts(
+        self,
+        X: Any,
+        sampling: Sampling = Sampling(),
+        *,
+        groups: Iterable[str] | None = None,
+        max_bytes: int = MAX_BYTES,
+    ) -> Any:
+        """Run NUTS over every latent site, starting from this fit. Returns as `to_arviz` does."""
+        source, engine = self._batcher(self._check(X)), self.modules_
+        sampling.check_for_nuts()
+        chosen = choose_groups(groups, engine.why_no_loo(source, refitted=True))
+        draw, total = lambda _: engine.nuts(source, sampling), sampling.chains * sampling.draws
+        with self._isolated_draws():
+            return export_rows(engine, source, slice(None), draw, total, chosen, max_bytes)
 
     @property
     @reads_fit
-    @torch.no_grad()
     def components_(self) -> Components:
         """For each modality, (categories, features) probabilities; means, if not multinomial."""
         self._check_fitted()
-        matrices = {}
-        for name in self.structure_.widths:
-            pure = torch.eye(self.structure_.total_categories(name), device=self.device_).float()
-            expected = self._likelihood(name).expected(pure[None])
-            matrices[name] = self._features(name, expected.cpu().numpy())
+        matrices = {
+            name: np.concatenate(
+                [self._expected(name, {c: self._pure(c)}) for c in self.structure_.owners(name)]
+            )
+            for name in self.structure_.widths
+        }
         return Components(self.structure_, matrices, self.schema_.columns)
 
     @property
     @reads_fit
-    @torch.no_grad()
     def links_(self) -> dict[str, Array]:
-        """For each concept, (topics, categories) probabilities. Empty without an upper layer."""
+        """For each concept that has a parent, (the parent's categories, its own) probabilities."""
         self._check_fitted()
-        if self.structure_.n_topics is None:
-            return {}
-        pure = torch.eye(self.n_topics_, device=self.device_).float()
-        return {
-            concept: _normalised(self._categories_given(concept, pure).cpu().numpy())
-            for concept in self.structure_.members
-        }
+        parents = self.structure_.parents
+        below = {node: self.modules_.spread(node, self._pure(node)) for node in parents.values()}
+        return {c: _normalised(below[node][c].numpy(force=True)) for c, node in parents.items()}
 
-    def _start(self, X: Any) -> Any:
-        """Check `X`, and create `modules_` at the start."""
-        raise NotImplementedError
+    def _pure(self, node: str) -> Tensor:
+        return torch.eye(self.structure_.sizes[node], dtype=torch.float32, device=self.device_)
 
-    def _draws(self, batch: Batch, thorough: bool = False) -> Proportions:
-        """(draws, rows, size) proportions. `thorough` may spend much more time on each row."""
-        raise NotImplementedError
-
-    def _log_evidence(self, batch: Batch) -> Tensor:
-        raise NotImplementedError
-
-    def _likelihood(self, modality: str) -> Likelihood:
-        raise NotImplementedError
-
-    def _categories_given(self, concept: str, theta: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _point_model(self) -> Program:
-        """The model with all that rows share held at its fitted value."""
-        return self.model_
-
-    def _stock_programs(self, modules: Any) -> tuple[Program, Program]:
-        raise NotImplementedError
-
-    def _level_of(self, width: int) -> str | None:
-        """The only level that has this many proportions."""
-        sizes = [(None, self.structure_.n_topics), *self.structure_.n_categories.items()]
-        fitting = [level for level, size in sizes if size == width]
-        if len(fitting) > 1:
-            meanings = " or ".join(
-                "topics (concept=None)" if level is None else f"categories (concept={level!r})"
-                for level in fitting
-            )
-            raise ValueError(
-                f"{width} proportions could be {meanings}. Pass the `concept` that `transform` had."
-            )
-        return fitting[0] if fitting else self._level(None)
-
-    @torch.no_grad()
-    def _expected(self, modality: str, draws: Proportions, concept: str | None) -> Tensor:
-        if concept is None:
-            mixed = self.model_.mix(modality, draws)
-        else:
-            part = self.structure_.category_slice(concept, modality)
-            padding = part.start, self.structure_.total_categories(modality) - part.stop
-            mixed = torch.nn.functional.pad(draws[concept], padding)
-        return self._likelihood(modality).expected(mixed)
-
-    @torch.no_grad()
-    def _log_kernel(self, modality: str, draws: Proportions, batch: Batch) -> Tensor:
-        """Each row's sum of counts times log-probabilities, at its mean proportions."""
-        mean = self.model_.mix(modality, draws).mean(0)
-        likelihood = self._likelihood(modality)(mean, torch.ones_like(batch.totals[modality]))
-        if isinstance(likelihood, FactorisedMultinomial):
-            return likelihood.log_kernel(batch.values[modality]).double()
-        return batch.dense(modality).xlogy(likelihood.mean).sum(1).double()
+    def _expected(self, modality: str, proportions: Mapping[str, Tensor]) -> Array:
+        draws = {node: theta[None] for node, theta in proportions.items()}
+        batch = self.modules_.blank_batch(len(next(iter(proportions.values()))))
+        return self._features(
+            modality, self.modules_.expected(modality, draws, batch).numpy(force=True)
+        )
 
     def _features(self, modality: str, values: Array) -> Array:
         is_tokens = self.schema_.kinds[modality] == "tokens"
         return _normalised(values) if is_tokens else values.astype(float)
+
+
+def _node_of_size(structure: Structure, size: int) -> str:
+    fitting = [node for node, own in structure.sizes.items() if own == size]
+    if len(fitting) > 1:
+        meanings = " or ".join(
+            "topics (concept=None)" if node == TOPICS else f"categories (concept={node!r})"
+            for node in fitting
+        )
+        raise ValueError(
+            f"{size} proportions could be {meanings}. Pass the `concept` that `transform` had."
+        )
+    return fitting[0] if fitting else structure.top
 
 
 def _in_category_order(theta: Any) -> Array:

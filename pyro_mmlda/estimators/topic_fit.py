@@ -1,44 +1,36 @@
-"""What every topic model settles about its data, and how it then reads rows."""
+"""What a topic model settles about its data, and how it then hands rows to its engine."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from pyro_mmlda.data import processes
-from pyro_mmlda.data.batch import Batch, Batcher
+from pyro_mmlda.data.batch import Batch, Batcher, inference_rows
 from pyro_mmlda.data.matrices import Array
-from pyro_mmlda.data.multimodal import MultimodalData
+from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.outliers import Usual
-from pyro_mmlda.data.schema import Kind, Schema, check_single_precision
+from pyro_mmlda.data.schema import Schema, check_single_precision
 from pyro_mmlda.data.slices import even_slices
-from pyro_mmlda.data.structure import Structure, check_name
+from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.data.weights import Weights, WeightsOption, observed_lengths
+from pyro_mmlda.engines.base import Engine, Fitter, Problem
 from pyro_mmlda.estimators.base import Estimator
-from pyro_mmlda.models.base import Proportions
 from pyro_mmlda.models.priors import Concentrations, Priors
-
-_BATCH_ROWS = 4096
-_DENSE_BATCH_ENTRIES = 1 << 22
 
 
 class TopicFit(Estimator):
-    """The facts of a fit, and the checking and batching that follow from them."""
+    """`modules_` is the engine. A subclass says only which fitter makes it."""
 
     _facts = (
         *Estimator._facts,
-        "structure_",
-        "priors_",
-        "weighting_",
-        "usual_",
-        "row_lengths_",
-        "n_rows_",
-        "category_sizes_",
+        *("structure_", "priors_", "weighting_", "usual_", "row_lengths_", "n_rows_"),
+        *("category_sizes_", "engine_facts_"),
     )
-    _default_priors: Priors
     concepts: Any
     weights: WeightsOption
     priors: Priors
@@ -50,16 +42,17 @@ class TopicFit(Estimator):
     n_rows_: int
     category_sizes_: dict[str, Array]
     """For each concept, the number of training rows in each category."""
+    engine_facts_: dict[str, Any]
 
     @property
     def model_(self) -> Any:
         """The fitted Pyro model itself. `build` gives a copy that is ready for stock Pyro."""
-        return self.modules_["model"]
+        return self.modules_.model
 
     @property
     def n_topics_(self) -> int:
         """The number of columns that `transform` gives."""
-        return self.structure_.n_topics or self.structure_.n_categories[str(self._level(None))]
+        return self.structure_.sizes[self.structure_.top]
 
     @property
     def n_categories_(self) -> dict[str, int]:
@@ -70,49 +63,60 @@ class TopicFit(Estimator):
         """The multiplier of each modality's log-likelihood."""
         return dict(self.weighting_.multipliers)
 
-    def _proportions(self, batch: Batch) -> Proportions:
-        """It is not called in isolation, which would take as long as one row does."""
+    def _fitter(self) -> Fitter:
         raise NotImplementedError
 
-    def _prepare(self, data: MultimodalData, kinds: Mapping[str, Kind]) -> Batcher:
+    def _fit(self, X: Any, validation: Any) -> None:
+        problem = self._pose(X)
+        held_out = None if validation is None else self._batcher(self._further_rows(validation))
+        problem = problem._replace(validation=held_out, checkpoint=self.checkpoint_)
+        engine, history = self._fitter().fit(problem)
+        self._hold(engine)
+        self.history_ = pd.DataFrame(history)
+        self.category_sizes_ = self._count_categories(problem.rows.data)
+
+    def _assemble(self) -> None:
+        facts = self.schema_, self.structure_, self.priors_, self.engine_facts_
+        self.modules_ = self._fitter().blank(*facts)
+
+    def _pose(self, X: Any) -> Problem:
         """Check the options against the training data, and settle the facts that follow."""
+        data, fitter = as_multimodal(X), self._fitter()
         widths = {name: int(np.prod(matrix.shape[1:])) for name, matrix in data.matrices.items()}
-        self.structure_ = self._structure(widths)
-        self.priors_ = Concentrations.resolve(self.priors, self._default_priors, self.structure_)
-        self.schema_ = Schema.of(data, {name: kinds[name] for name in self.structure_.widths})
+        structure = fitter.structure(self.concepts, getattr(self, "n_topics", None), widths)
+        priors = Concentrations.resolve(self.priors, fitter.default_priors, structure)
+        self.schema_ = Schema.of(data, fitter.kinds(structure.widths))
         data = self.schema_.check_training(data)
         self.n_rows_ = len(data)
         # Without weights the user asks for the exact posterior, wild rows and all.
         self.usual_ = Usual({}) if self.weights is None else Usual.of(data, self.schema_)
         data = self.usual_.tame(data, len(data))
         check_single_precision(data, self.schema_, training=True)
-        if len(data) < (most := max(self.structure_.n_categories.values())):
+        if len(data) < (most := max(structure.n_categories.values())):
             warnings.warn(f"{len(data)} rows cannot fill {most} categories.", stacklevel=2)
         self.weighting_ = Weights.resolve(self.weights, data, self.schema_)
         self.row_lengths_ = {
             name: max(1.0, float(observed_lengths(name, data).mean())) for name in data.matrices
         }
-        return self._batcher(data)
+        return Problem(self._batcher(data), structure, priors)
 
-    def _structure(self, widths: Mapping[str, int]) -> Structure:
-        return Structure.resolve(self.concepts, getattr(self, "n_topics", None), widths)
+    def _hold(self, engine: Engine) -> None:
+        self.modules_, self.engine_facts_ = engine, engine.facts
+        self.structure_, self.priors_ = engine.model.structure, engine.model.priors
 
-    def _count_categories(self, data: MultimodalData) -> None:
+    def _count_categories(self, data: MultimodalData) -> dict[str, Array]:
         sizes = self.structure_.n_categories
 
-        def largest(batch: Batch) -> Tensor:
-            proportions = self._proportions(batch)
-            return torch.stack([proportions[concept].argmax(1) for concept in sizes], 1).cpu()
+        def largest(batch: Batch) -> Array:
+            proportions = self.modules_.proportions(batch)
+            return torch.stack([proportions[c].argmax(1) for c in sizes], 1).numpy(force=True)
 
         def read(rows: slice) -> Array:
             batches = self._batcher(data).in_order(self._batch_rows(), rows)
-            return np.concatenate([largest(batch).numpy() for batch in batches])
+            return np.concatenate([largest(batch) for batch in batches])
 
         found = np.concatenate(processes.read_rows(len(data), read))[data.has_any()]
-        self.category_sizes_ = {
-            concept: np.bincount(column, minlength=sizes[concept])
-            for concept, column in zip(sizes, found.T, strict=True)
-        }
+        return {c: np.bincount(found[:, n], minlength=sizes[c]) for n, c in enumerate(sizes)}
 
     def _check(self, X: Any) -> MultimodalData:
         self._check_fitted()
@@ -127,28 +131,15 @@ class TopicFit(Estimator):
         check_single_precision(data, self.schema_, training=False)
         return data
 
-    def _level(self, concept: str | None) -> str | None:
-        """The key of `Proportions` that a user's `concept` argument means."""
-        if concept is not None:
-            check_name("concept", concept, self.structure_.members)
-            return concept
-        return None if self.structure_.n_topics else next(iter(self.structure_.members))
-
     def _batcher(self, data: MultimodalData) -> Batcher:
         dtype = self.model_.origin.dtype if hasattr(self, "modules_") else torch.float32
         return Batcher(data, self.schema_, self.weighting_, self.device_, dtype)
 
-    def _dense_width(self) -> int:
-        """How many numbers a row takes in the modalities that are not handled sparsely."""
-        return 0
-
     def _batch_rows(self, n_outputs: int = 0) -> int:
-        return min(
-            _BATCH_ROWS, max(16, _DENSE_BATCH_ENTRIES // max(self._dense_width() + n_outputs, 1))
-        )
+        return inference_rows(self.modules_.dense_width() + n_outputs)
 
     def _map(
-        self, data: MultimodalData, compute: Callable[[Batch], Tensor], max_rows: int | None = None
+        self, data: MultimodalData, compute: Callable[[Batch], Tensor], n_outputs: int = 0
     ) -> Array:
         """Apply a function batch by batch, each time with the same noise."""
 
@@ -156,14 +147,14 @@ class TopicFit(Estimator):
             with self._isolated():
                 return compute(batch)
 
-        return self._join(data, isolated, max_rows)
+        return self._join(data, isolated, n_outputs)
 
     def _join(
-        self, data: MultimodalData, compute: Callable[[Batch], Tensor], max_rows: int | None = None
+        self, data: MultimodalData, compute: Callable[[Batch], Tensor], n_outputs: int = 0
     ) -> Array:
         """A function's results for all batches, in float64."""
         batcher, results = self._batcher(data), None
-        for rows in even_slices(slice(0, len(data)), max_rows or self._batch_rows()):
+        for rows in even_slices(slice(0, len(data)), self._batch_rows(n_outputs)):
             found = compute(batcher.take(rows)).numpy(force=True)
             if results is None:
                 results = np.empty((len(data), *found.shape[1:]))

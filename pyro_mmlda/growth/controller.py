@@ -9,7 +9,8 @@ from typing import Literal, Protocol, TypeAlias
 
 from torch import Tensor
 
-from pyro_mmlda.data.structure import check_name, positive_integer, refuse_unused
+from pyro_mmlda.data.checks import check_name, positive_integer, refuse_unused
+from pyro_mmlda.data.structure import TOPICS
 from pyro_mmlda.svi.training import Record
 
 _LEAST_TOTAL_GAIN = 8.0
@@ -28,7 +29,8 @@ class Growth:
     patience: int = 4
     """How many proposals in a row may fail before growth ends."""
 
-    def check(self, grows_topics: bool, grows_categories: bool) -> None:
+    def check(self, automatic: list[str]) -> None:
+        """`automatic` are the nodes that are to grow."""
         check_name("growth.rule", self.rule, ["evidence", "elbo"])
         for name in "max_topics", "max_categories", "patience":
             positive_integer(f"growth.{name}", getattr(self, name))
@@ -36,11 +38,13 @@ class Growth:
             raise ValueError(f"growth.gamma must be at least 0 and below 1, not {self.gamma!r}.")
         if self.rule != "elbo":
             refuse_unused(self, ["gamma"], "it is the threshold of rule='elbo'")
-        if not grows_topics:
-            refuse_unused(self, ["rule", "max_topics"], "one concept has no topics above it")
-        if not grows_categories:
+        if TOPICS not in automatic:
+            refuse_unused(
+                self, ["rule", "max_topics"], "a single root concept has no topics above it"
+            )
+        if set(automatic) <= {TOPICS}:
             refuse_unused(self, ["max_categories"], "no number of categories is 'auto'")
-        if not grows_topics and not grows_categories:
+        if not automatic:
             refuse_unused(self, ["patience"], "this model has no number to find")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any
 
 import pyro
@@ -9,19 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mmlda.data.batch import Batch
-from pyro_mmlda.guides.evidence import ConceptEvidence, Evidence, TopicEvidence
+from pyro_mmlda.data.structure import Structure
+from pyro_mmlda.guides.evidence import ConceptEvidence, Evidence, ParentEvidence
 from pyro_mmlda.models import sites
-from pyro_mmlda.models.base import Proportions
+from pyro_mmlda.models.calls import calling, rows_plate
 from pyro_mmlda.models.deep import DeepModel
+from pyro_mmlda.models.graph import Proportions
 from pyro_mmlda.models.named import Named
 
 
 class DeepGuide(nn.Module):
-    """`q(z | x) prod_c q(z_c | z, x_c)`: eq. 4 of Aoki et al., with the topics passed down.
+    """`q(z | x) prod_c q(z_c | z_parent, x_c)`: eq. 4 of Aoki et al., with parents passed down.
 
-    Evidence travels up, from modalities to concepts to topics. Samples travel down, and at each
-    latent the evidence is multiplied by the model's prior. So a concept with no modality follows
-    `p(z_c | z)` exactly, and one with weak evidence is helped by the others.
+    Evidence travels up the graph, from modalities to the top. Samples travel down, and at each
+    latent the evidence is multiplied by the model's prior. So a concept with nothing observed
+    below it follows its prior exactly, and one with weak evidence is helped by the others.
 
     In training mode it sees each modality with probability `1 - hiding`, and loses whole concepts
     half as often, while the model still scores them (section 3.3).
@@ -34,46 +37,56 @@ class DeepGuide(nn.Module):
         super().__init__()
         # Not a submodule, since the model's parameters are not the guide's.
         self.__dict__["model"] = model
-        self.structure, self.hiding = model.structure, hiding
-        self.encoders = Named(encoders)
-        sizes, members = self.structure.n_categories, self.structure.members
-        self.concepts = Named({c: ConceptEvidence(len(members[c]), sizes[c]) for c in sizes})
-        self.topics: TopicEvidence | None = None
-        ownership = [
-            [float(name in names) for names in members.values()] for name in self.structure.widths
-        ]
-        self.register_buffer("ownership", torch.tensor(ownership), persistent=False)
+        self.hiding, self.encoders, structure = hiding, Named(encoders), model.structure
+        members = {concept: names for concept, names in structure.members.items() if names}
+        self.concepts = Named(
+            {c: ConceptEvidence(len(names), structure.sizes[c]) for c, names in members.items()}
+        )
+        self.parents: Named[ParentEvidence] = Named({})
+        for node, children in reversed(structure.children.items()):
+            if children and node in model.nodes:
+                self.add_parent(node, structure.sizes[node])
+        ownership = [[m in names for names in members.values()] for m in structure.widths]
+        self.register_buffer("ownership", torch.tensor(ownership).float(), persistent=False)
+
+    @property
+    def structure(self) -> Structure:
+        return self.model.structure
+
+    def __call__(self, batch: Batch, *arguments: Any, **options: Any) -> Any:
+        with calling(batch):
+            return super().__call__(batch, *arguments, **options)
 
     def forward(self, batch: Batch) -> None:
         evidence = self.evidence(batch)
-        with sites.rows_plate(batch):
+        with rows_plate(batch):
             self._descend(evidence, pyro.sample)
 
     def proportions_at_means(self, batch: Batch) -> Proportions:
         """The proportions with each latent at its mean, in far less time than a trace takes."""
-        theta, logits = self._descend(self.evidence(batch), lambda _, posterior: posterior.mean)
-        proportions: Proportions = {concept: z.softmax(-1) for concept, z in logits.items()}
-        return proportions if theta is None else proportions | {None: theta}
+        with calling(batch):
+            return self._descend(self.evidence(batch), lambda _, posterior: posterior.mean)
 
-    def evidence(self, batch: Batch) -> dict[str | None, Evidence]:
-        """What the data says of each concept's latent and, under None, of the topics'."""
-        visible = self._visible(batch)
-        seen = dict(zip(self.structure.widths, _columns(visible), strict=True))
-        present = _columns((visible @ self.ownership).clamp_max(1))
+    def evidence(self, batch: Batch) -> dict[str, Evidence]:
+        """What the data below each node says of its latent."""
+        visible, structure = self._visible(batch), self.structure
+        seen = dict(zip(structure.widths, _columns(visible), strict=True))
         votes = {name: self.encoders[name](x) * seen[name] for name, x in batch.values.items()}
-        evidence: dict[str | None, Evidence] = {}
-        for (concept, members), any_seen in zip(
-            self.structure.members.items(), present, strict=True
-        ):
+        evidence, present = {}, {}
+        any_seen = _columns((visible @ self.ownership).clamp_max(1))
+        for (concept, network), own in zip(self.concepts.items(), any_seen, strict=True):
+            members = structure.members[concept]
             inputs = [self._votes_for(concept, m, votes.get(m), len(batch)) for m in members]
             inputs += [seen[name] for name in members]
-            evidence[concept] = self.concepts[concept](torch.cat(inputs, 1), any_seen)
-        if self.topics is not None:
-            below = zip(evidence.values(), present, strict=True)
-            proportions = torch.cat(
-                [found.mean.softmax(-1) * any_seen for found, any_seen in below], 1
-            )
-            evidence[None] = self.topics(proportions, visible.amax(1, keepdim=True))
+            evidence[concept], present[concept] = network(torch.cat(inputs, 1), own), own
+        for node, classifier in self.parents.items():
+            children = structure.children[node]
+            shares = [evidence[child].mean.softmax(-1) * present[child] for child in children]
+            below = reduce(torch.maximum, [present[child] for child in children])
+            found = classifier(torch.cat(shares, 1), below)
+            if node in evidence:
+                found, below = found.times(evidence[node]), below.maximum(present[node])
+            evidence[node], present[node] = found, below
         return evidence
 
     def settled_on(self, batch: Batch) -> "DeepGuide":
@@ -84,7 +97,7 @@ class DeepGuide(nn.Module):
         with torch.no_grad():
             found = self.evidence(batch)
 
-        def evidence(asked: Batch) -> dict[str | None, Evidence]:
+        def evidence(asked: Batch) -> dict[str, Evidence]:
             is_same = asked.values is batch.values and asked.observed is batch.observed
             return dict(found) if is_same else self.evidence(asked)
 
@@ -92,21 +105,21 @@ class DeepGuide(nn.Module):
         settled.__dict__["evidence"] = evidence
         return settled
 
-    def add_topics(self, n_classes: int, n_latents: int) -> None:
-        self.topics = TopicEvidence(sum(self.structure.n_categories.values()), n_classes, n_latents)
+    def add_parent(self, node: str, n_classes: int) -> None:
+        """Let a node hear from its children. Lower nodes must be added first."""
+        link = self.model.nodes[node]
+        self.parents[node] = ParentEvidence(sum(link.sizes.values()), n_classes, link.n_latents)
 
     def _descend(
-        self, evidence: dict[str | None, Evidence], choose: Callable[[str, Any], Tensor]
-    ) -> tuple[Tensor | None, dict[str, Tensor]]:
-        """The topic proportions and each concept's logits, with latents as `choose` sets them."""
-        theta = None
-        if self.model.topics is not None:
-            z = choose(sites.latent(), evidence[None].posterior(self.model.topic_prior()))
-            theta = self.model.topics.proportions(z)
-        return theta, {
-            concept: choose(sites.latent(concept), evidence[concept].posterior(prior))
-            for concept, prior in self.model.concept_priors(theta).items()
-        }
+        self, evidence: dict[str, Evidence], choose: Callable[[str, Any], Tensor]
+    ) -> Proportions:
+        """The proportions, with each latent as `choose` sets it from its site and posterior."""
+
+        def proportions(node: str, prior: Any) -> Tensor:
+            z = choose(sites.latent(node), evidence[node].posterior(prior))
+            return self.model.nodes[node].proportions(z)
+
+        return self.model.walk(proportions)
 
     def _votes_for(self, concept: str, modality: str, votes: Tensor | None, n_rows: int) -> Tensor:
         size = self.structure.n_categories[concept]
@@ -124,7 +137,7 @@ class DeepGuide(nn.Module):
         if not self.training or not self.hiding or len(columns) == 1:
             return observed
         visible = observed * (torch.rand_like(observed) >= self.hiding)
-        if self.topics is not None:
+        if any(self.parents.children()):
             lost = torch.rand_like(observed @ self.ownership) < self.hiding / 2
             visible = visible * (lost.to(visible) @ self.ownership.T == 0)
         # A row that would be left with nothing keeps everything.

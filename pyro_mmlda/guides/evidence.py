@@ -26,6 +26,10 @@ class Evidence(NamedTuple):
         mean = torch.lerp(prior.mean, self.mean, self.precision / total)
         return DiagonalNormal(mean, total.rsqrt())
 
+    def times(self, other: "Evidence") -> "Evidence":
+        total = self.precision + other.precision
+        return Evidence(self.mean.lerp(other.mean, other.precision / (total + 1e-12)), total)
+
 
 class ConceptEvidence(nn.Module):
     """The sum of the modalities' votes, plus a hidden layer that learns to correct it.
@@ -52,11 +56,11 @@ class ConceptEvidence(nn.Module):
         return Evidence(mean, log_precision.exp() * seen)
 
 
-class TopicEvidence(nn.Module):
-    """Classifies a row by its categories, and gives each class a mean and a precision of its own.
+class ParentEvidence(nn.Module):
+    """Classifies a row by its children's categories. Each class has a mean and a precision.
 
-    A linear map would push every losing topic far down, at such a cost in KL that training would
-    switch the upper layer off.
+    A linear map would push every losing class far down, at such a cost in KL that training would
+    switch the node off.
     """
 
     def __init__(self, n_categories: int, n_classes: int, n_latents: int) -> None:

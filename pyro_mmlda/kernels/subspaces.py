@@ -1,7 +1,19 @@
-"""Bases for the subspaces that randomised decompositions find."""
+"""Randomised PCA."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+
+def leading_subspace(
+    times_gram: Callable[[Tensor], Tensor], n_rows: int, rank: int, n_steps: int
+) -> Tensor:
+    """(rows, rank): nearly the leading eigenvectors' span, from products with a Gram matrix."""
+    basis = torch.randn(n_rows, rank)
+    for _ in range(n_steps):
+        basis = orthonormal(times_gram(basis))
+    return basis
 
 
 def orthonormal(basis: Tensor) -> Tensor:

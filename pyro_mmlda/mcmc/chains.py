@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch
-from pyro_mmlda.mcmc.kernel import GibbsKernel
 from pyro_mmlda.mcmc.sampling import Draws, Sampling
+from pyro_mmlda.mcmc.sweeps import Sampler, dispersed
 from pyro_mmlda.models import sites
+from pyro_mmlda.models.calls import calling
 from pyro_mmlda.models.dirichlet import DirichletModel
-from pyro_mmlda.posterior.fold_in import log_likelihoods
 from pyro_mmlda.runtime import interrupts
+from pyro_mmlda.runtime.isolation import numpy_generator
 from pyro_mmlda.runtime.progress import progress_bar
 from pyro_mmlda.svi.training import Record
 
@@ -45,7 +46,7 @@ def run_chains(
         for record, state in _states(
             model, batch, replace(sampling, draws=n_draws, thinning=thinning)
         ):
-            terms = log_likelihoods(model, state[sites.proportions(model.top)], state, batch)
+            terms = _log_likelihoods(model, state, batch)
             history.append(
                 record
                 | {
@@ -68,6 +69,19 @@ def run_chains(
     return Draws("Gibbs", kept, {FIT: fit}), history
 
 
+def _log_likelihoods(
+    model: DirichletModel, values: dict[str, Tensor], batch: Batch
+) -> dict[str, Tensor]:
+    """Each modality's unweighted log-likelihood of each row."""
+    top = model.structure.top
+    with calling(batch, values):
+        proportions = model.spread({top: values[sites.proportions(top)]})
+        return {
+            name: model.likelihoods[name](model.mix(name, proportions), 1).log_prob(x)
+            for name, x in batch.values.items()
+        }
+
+
 def _states(
     model: DirichletModel, batch: Batch, sampling: Sampling
 ) -> Iterator[tuple[Record, dict[str, Tensor]]]:
@@ -75,17 +89,17 @@ def _states(
     n_sweeps = sampling.warmup + sampling.draws * sampling.thinning
     with progress_bar("sampling", sampling.progress, "sweeps", sampling.chains * n_sweeps) as bar:
         for chain in range(sampling.chains):
-            dispersion = _DISPERSION if chain else 0.0
-            kernel = GibbsKernel(model, dispersion=dispersion, n_threads=sampling.threads)
-            kernel.setup(sampling.warmup, batch)
+            sampler = Sampler(model, batch, rng := numpy_generator(), sampling.threads)
+            start = dispersed(model.estimates.as_dict(), _DISPERSION if chain else 0.0)
+            state = sampler.settled(start, rng)
             for step in range(1, n_sweeps + 1):
                 if interrupts.is_requested():
                     raise KeyboardInterrupt
-                kernel.sweeper.sweep()
+                state, _ = sampler.step(state, rng)
                 bar.update()
                 warming = step <= sampling.warmup
                 if (step - sampling.warmup) % (
                     _WARMUP_THINNING if warming else sampling.thinning
                 ) == 0:
                     stage = "warmup" if warming else "sampling"
-                    yield {"stage": stage, "chain": chain, "step": step}, kernel.sweeper.state()
+                    yield {"stage": stage, "chain": chain, "step": step}, sampler.values_of(state)

@@ -2,13 +2,13 @@
 
 from collections import OrderedDict
 
-import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch
-from pyro_mmlda.data.structure import positive_integer
-from pyro_mmlda.mcmc.sweeps import Sweeper
+from pyro_mmlda.data.checks import positive_integer
+from pyro_mmlda.mcmc.sweeps import Sampler, State, dispersed
+from pyro_mmlda.models import sites
 from pyro_mmlda.models.dirichlet import DirichletModel
 from pyro_mmlda.runtime.isolation import numpy_generator
 
@@ -35,23 +35,17 @@ class GibbsKernel(MCMCKernel):
         self._initial_params: dict[str, Tensor] | None = None
 
     def setup(self, warmup_steps: int, batch: Batch) -> None:
-        self.sweeper = Sweeper(self.model, batch, numpy_generator(), self.n_threads)
-        start = self._initial_params or self.model.estimates.as_dict()
-        self.sweeper.set_parameters(
-            {
-                name: start[name].lerp(torch.randn_like(start[name]).softmax(-1), self.dispersion)
-                for name in self.model.concentrations
-            }
-        )
-        # Theta begins uniform, and must not drag the start away before it has settled.
-        self.sweeper.settle()
-        self._initial_params = self.sweeper.state()
+        self.rng = numpy_generator()
+        self.sampler = Sampler(self.model, batch, self.rng, self.n_threads)
+        start = dispersed(self._initial_params or self.model.estimates.as_dict(), self.dispersion)
+        self._initial_params = self.sampler.values_of(self.sampler.settled(start, self.rng))
 
-    def sample(self, params: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-        """The next state. The chain keeps its own, in double precision, so `params` is not read."""
+    def sample(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
+        theta = params[sites.proportions(self.model.structure.top)].double().numpy()
+        state = State(theta, self.sampler.columns_of(params))
         for _ in range(self.thinning):
-            self.sweeper.sweep()
-        return self.sweeper.state()
+            state, _ = self.sampler.step(state, self.rng)
+        return self.sampler.values_of(state)
 
     def cleanup(self) -> None:
         self._initial_params = None

@@ -23,25 +23,30 @@ def match_draws(draws: Draws, model: DirichletModel, chain: int) -> dict[str, Te
 
 def renumber(draws: Draws, model: DirichletModel, reference: Mapping[str, Tensor]) -> None:
     """Renumber each draw, in place, to lie closest to `reference`."""
-    structure = model.structure
+    structure, ours = model.structure, _signatures(model, reference)
     for draw in draws.each():
-        for concept, modalities in structure.members.items():
-            parts = [
-                (sites.components(m), structure.category_slice(concept, m)) for m in modalities
-            ]
-            order = _best_order([(reference[name][part], draw[name][part]) for name, part in parts])
-            for name, part in parts:
-                draw[name][part] = draw[name][part][order]
-            for name in {sites.links(concept), sites.proportions(concept)} & set(draw):
-                draw[name][:] = draw[name][:, order]
-        if structure.n_topics:
-            # Topics are compared by psi phi, which the data identifies even where psi is free.
-            ours, theirs = model.features(reference), model.features(draw)
-            order = _best_order([(ours[name], theirs[name]) for name in ours])
-            for name in map(sites.links, structure.members):
+        for node, theirs in _signatures(model, draw).items():
+            order = _best_order(list(zip(ours[node], theirs, strict=True)))
+            for name in structure.members.get(node, ()):
+                phi = draw[sites.components(name)][structure.category_slice(node, name)]
+                phi[:] = phi[order]
+            for name in map(sites.links, structure.children[node]):
                 draw[name][:] = draw[name][order]
-            if (name := sites.proportions()) in draw:
+            for name in {sites.links(node), sites.proportions(node)} & set(draw):
                 draw[name][:] = draw[name][:, order]
+
+
+def _signatures(model: DirichletModel, values: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
+    """Each node's distributions over all features below it, which no renumbering there changes."""
+    structure = model.structure
+    found: dict[str, list[Tensor]] = {}
+    for node, children in reversed(structure.children.items()):
+        found[node] = [
+            values[sites.components(name)][structure.category_slice(node, name)].clone()
+            for name in structure.members.get(node, ())
+        ]
+        found[node] += [values[sites.links(c)] @ below for c in children for below in found[c]]
+    return found
 
 
 def _best_order(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:

@@ -1,13 +1,15 @@
 """NUTS for any model that is called with a batch."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from pyro.infer import MCMC, NUTS
 from pyro.infer.autoguide import init_to_value
 from torch import Tensor
 
-from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.mcmc.sampling import Draws, Sampling
 from pyro_mmlda.runtime.isolation import in_turn
 from pyro_mmlda.runtime.progress import progress_bar
@@ -30,18 +32,26 @@ def run_nuts(
     with progress_bar("NUTS", sampling.progress, "steps", total) as bar:
         for chain in range(sampling.chains):
             start = init_to_value(values=dict(starts[chain % len(starts)]))
-            mcmc = MCMC(
-                NUTS(model, init_strategy=start),
-                n_kept,
-                sampling.warmup,
-                hook_fn=lambda *_: bar.update(),
-                disable_progbar=True,
-            )
+
+            def note(kernel: NUTS, _: Any, stage: str, step: int, chain: int = chain) -> None:
+                bar.update()
+                if stage.startswith("Sample"):
+                    divergences[chain, step] = step in kernel.diagnostics()["divergences"]
+
+            kernel = NUTS(model, init_strategy=start)
+            mcmc = MCMC(kernel, n_kept, sampling.warmup, hook_fn=note, disable_progbar=True)
             mcmc.run(batch)
             chains.append({name: x[kept].detach().cpu() for name, x in mcmc.get_samples().items()})
-            # The public `diagnostics` would also compute every R-hat, and fail on a short chain.
-            for step in mcmc._diagnostics[0]["divergences"]:
-                divergences[chain, step] = True
     latents = {name: torch.stack([chain[name] for chain in chains]) for name in chains[0]}
     diverging = divergences.unflatten(1, (sampling.draws, sampling.thinning)).any(2)
     return Draws("NUTS", latents, {"diverging": diverging})
+
+
+def run_precise_nuts(
+    model: Program, rows: Batcher, sampling: Sampling, starts: Sequence[Mapping[str, Tensor]]
+) -> Draws:
+    """For a model in float64. The integrator's energy is a sum over rows, too coarse in float32."""
+    batch = replace(rows, dtype=torch.float64, sparse=False).whole()
+    starts = [{name: value.double() for name, value in start.items()} for start in starts]
+    draws = run_nuts(model, batch, sampling, starts)
+    return replace(draws, latents={name: x.float() for name, x in draws.latents.items()})

@@ -7,7 +7,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from pyro_mmlda.data.structure import positive_integer, refuse_unused
+from pyro_mmlda.data.checks import positive_integer, refuse_unused
 
 
 @dataclass(frozen=True)

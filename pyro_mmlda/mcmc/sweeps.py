@@ -1,4 +1,4 @@
-"""An exact Gibbs sampler for the Dirichlet mMLDA.
+"""An exact Gibbs sampler for the Dirichlet model, as a step from state to state.
 
 It draws theta, psi and phi explicitly. Given them the rows are independent, so threads change
 nothing, and no token needs to be stored.
@@ -7,11 +7,13 @@ nothing, and no token needs to be stored.
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from scipy import sparse
+from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch, as_scipy
 from pyro_mmlda.data.matrices import Array
@@ -28,135 +30,118 @@ _MAX_BLOCKS = 32
 _SETTLING_SWEEPS = 10
 
 
-class _Block:
-    """Some rows, with their own random stream."""
+class State(NamedTuple):
+    theta: Array
+    """The top node's proportions."""
+    columns: Arrays
+    """Each psi and phi, transposed."""
+
+
+class Counts(NamedTuple):
+    """The tokens that one sweep has assigned, in the shapes of a `State`."""
+
+    theta: Array
+    columns: Arrays
+
+
+class Sampler:
+    """A model and its tokens, which no step changes. Weighted counts are rounded at random."""
 
     def __init__(
-        self,
-        model: DirichletModel,
-        tokens: Mapping[str, sparse.csr_array],
-        rng: np.random.Generator,
-        n_rows: int,
+        self, model: DirichletModel, batch: Batch, rng: Generator, n_threads: int | None = None
     ) -> None:
-        self.model, self.rng = model, rng
-        self.tokens = {
-            name: (x.indptr.astype(np.int64), x.indices.astype(np.int32), x.data)
-            for name, x in tokens.items()
-        }
-        self.theta = np.full((n_rows, model.n_top), 1 / model.n_top)
-        self.top_counts = np.zeros(self.theta.shape, np.int64)
-        # A concept's (rows, categories) counts, seen as compressed rows, are the topics' tokens.
-        self.layouts = {
-            concept: (
-                np.arange(n_rows + 1) * size,
-                np.tile(np.arange(size, dtype=np.int32), n_rows),
-            )
-            for concept, size in model.structure.n_categories.items()
-        }
-
-    def sweep(self, columns: Arrays, counts: Arrays) -> None:
-        """Draw the assignments and then theta. `columns` holds each psi and phi transposed."""
-        structure = self.model.structure
-        if structure.n_topics:
-            below = {c: self.theta @ columns[sites.links(c)].T for c in structure.members}
-        else:
-            below = dict.fromkeys(structure.members, self.theta)
-        categories = {concept: np.zeros(p.shape, np.int64) for concept, p in below.items()}
-        for modality, tokens in self.tokens.items():
-            owners, name = structure.owners(modality), sites.components(modality)
-            proportions = np.hstack([below[concept] for concept in owners])
-            drawn = assign(*tokens, proportions, columns[name], counts[name], self.rng)
-            for concept in owners:
-                categories[concept] += drawn[:, structure.category_slice(concept, modality)]
-        self.top_counts[:] = 0
-        for concept, drawn in categories.items():
-            if structure.n_topics:
-                name, tokens = sites.links(concept), (*self.layouts[concept], drawn.ravel())
-                drawn = assign(*tokens, self.theta, columns[name], counts[name], self.rng)
-            self.top_counts += drawn
-        self.theta = _dirichlet(self.top_counts + self.model.priors.alpha, 1, self.rng)
-
-
-class Sweeper:
-    """The state of one chain. Weighted or fractional counts are rounded to tokens at random."""
-
-    def __init__(
-        self,
-        model: DirichletModel,
-        batch: Batch,
-        rng: np.random.Generator,
-        n_threads: int | None = None,
-    ) -> None:
-        self.model, self.rng = model, rng
+        self.model, self.n_rows = model, len(batch)
         tokens = {name: _tokens(name, batch, rng) for name in batch.values}
         # The blocks follow from the data alone, so any number of threads gives the same chain.
         n_blocks = min(_MAX_BLOCKS, 1 + sum(x.nnz for x in tokens.values()) // _BLOCK_ENTRIES)
-        parts = even_slices(slice(0, len(batch)), max(1, math.ceil(len(batch) / n_blocks)))
         self.blocks = [
-            _Block(
-                model, {name: x[rows] for name, x in tokens.items()}, stream, rows.stop - rows.start
-            )
-            for rows, stream in zip(parts, rng.spawn(len(parts)), strict=True)
+            (rows, {name: _compressed(x[rows]) for name, x in tokens.items()})
+            for rows in even_slices(slice(0, len(batch)), max(1, math.ceil(len(batch) / n_blocks)))
         ]
         self.n_threads = min(n_threads or torch.get_num_threads(), len(self.blocks))
-        self.columns: Arrays = {}
-        self.set_parameters(model.estimates.as_dict())
 
-    def set_parameters(self, values: Mapping[str, torch.Tensor]) -> None:
-        self.columns = {
-            name: values[name].T.double().contiguous().numpy() + 1e-300
-            for name in self.model.concentrations
-        }
+    def step(self, state: State, rng: Generator) -> tuple[State, Counts]:
+        """Draw everything once."""
+        state, counts = self.step_rows(state, rng)
+        priors = self.model.concentrations
+        columns = {name: _dirichlet(n + priors[name], 0, rng) for name, n in counts.columns.items()}
+        return State(state.theta, columns), counts
 
-    def sweep_rows(self) -> Arrays:
-        """Draw the assignments and theta, with psi and phi fixed. Returns their counts."""
+    def step_rows(self, state: State, rng: Generator) -> tuple[State, Counts]:
+        """Draw the assignments and theta, with psi and phi fixed."""
+        theta, top_counts = np.empty_like(state.theta), np.empty(state.theta.shape, np.int64)
+        seeds = rng.integers(2**63, size=len(self.blocks))
 
-        def work(blocks: list[_Block]) -> Arrays:
-            counts = {name: np.zeros(x.shape, np.int64) for name, x in self.columns.items()}
-            for block in blocks:
-                block.sweep(self.columns, counts)
+        def work(thread: int) -> Arrays:
+            counts = {name: np.zeros(x.shape, np.int64) for name, x in state.columns.items()}
+            for number in range(thread, len(self.blocks), self.n_threads):
+                (rows, tokens), own = self.blocks[number], np.random.default_rng(seeds[number])
+                top_counts[rows] = self._assign(tokens, state.theta[rows], state, counts, own)
+                theta[rows] = _dirichlet(top_counts[rows] + self.model.priors.alpha, 1, own)
             return counts
 
         # Numba runs Python code to unpack a generator, and crashes if that code raises.
         with interrupts.held_back():
             if self.n_threads == 1:
-                return work(self.blocks)
-            shares = [self.blocks[first :: self.n_threads] for first in range(self.n_threads)]
-            with ThreadPoolExecutor(self.n_threads) as pool:
-                counted = list(pool.map(work, shares))
-        return {name: np.sum([counts[name] for counts in counted], 0) for name in self.columns}
+                shares = [work(0)]
+            else:
+                with ThreadPoolExecutor(self.n_threads) as pool:
+                    shares = list(pool.map(work, range(self.n_threads)))
+        counts = {
+            name: sum((share[name] for share in shares[1:]), n) for name, n in shares[0].items()
+        }
+        return State(theta, state.columns), Counts(top_counts, counts)
 
-    def settle(self) -> None:
-        """Begin theta afresh, and let it reach the posterior under the present psi and phi."""
-        for block in self.blocks:
-            block.theta[:] = 1 / self.model.n_top
+    def settled(self, values: Mapping[str, Tensor], rng: Generator) -> State:
+        """A state with the given psi and phi, under which theta has reached its posterior."""
+        size = self.model.structure.sizes[self.model.structure.top]
+        state = State(np.full((self.n_rows, size), 1 / size), self.columns_of(values))
         for _ in range(_SETTLING_SWEEPS):
-            self.sweep_rows()
+            state, _ = self.step_rows(state, rng)
+        return state
 
-    def sweep(self) -> Arrays:
-        """Draw everything once. Returns the counts behind psi and phi, transposed."""
-        counted = self.sweep_rows()
-        for name, counts in counted.items():
-            self.columns[name] = _dirichlet(counts + self.model.concentrations[name], 0, self.rng)
-        return counted
+    def columns_of(self, values: Mapping[str, Tensor]) -> Arrays:
+        names = self.model.concentrations
+        return {name: values[name].T.double().contiguous().numpy() + 1e-300 for name in names}
 
-    def top_counts(self) -> Array:
-        """(rows, topics): how many tokens the last sweep gave to each."""
-        return np.concatenate([block.top_counts for block in self.blocks])
-
-    def state(self) -> dict[str, torch.Tensor]:
+    def values_of(self, state: State) -> dict[str, Tensor]:
         """The value of every latent site."""
-        theta = np.concatenate([block.theta for block in self.blocks])
-        arrays = {name: x.T for name, x in self.columns.items()}
-        arrays[sites.proportions(self.model.top)] = theta
+        arrays = {name: x.T for name, x in state.columns.items()}
+        arrays[sites.proportions(self.model.structure.top)] = state.theta
         like = self.model.origin
         return {
             name: torch.from_numpy(x).to(like).clamp_min(torch.finfo(like.dtype).tiny).contiguous()
             for name, x in arrays.items()
         }
 
+    def _assign(
+        self,
+        tokens: Mapping[str, tuple],
+        theta: Array,
+        state: State,
+        counts: Arrays,
+        rng: Generator,
+    ) -> Array:
+        """Give each token a category, and then one of each node above. Returns the top counts."""
+        structure, columns = self.model.structure, state.columns
+        below, shares = list(structure.sizes)[1:], {structure.top: theta}
+        for node in below:
+            shares[node] = shares[structure.parents[node]] @ columns[sites.links(node)].T
+        found = {node: np.zeros(x.shape, np.int64) for node, x in shares.items()}
+        for modality, rows in tokens.items():
+            owners, name = structure.owners(modality), sites.components(modality)
+            proportions = np.hstack([shares[concept] for concept in owners])
+            drawn = assign(*rows, proportions, columns[name], counts[name], rng)
+            for concept in owners:
+                found[concept] += drawn[:, structure.category_slice(concept, modality)]
+        for node in reversed(below):
+            # A node's (rows, categories) counts are the tokens of its parent.
+            parent, name, rows = structure.parents[node], sites.links(node), _in_full(found[node])
+            found[parent] += assign(*rows, shares[parent], columns[name], counts[name], rng)
+        return found[structure.top]
 
-def _tokens(modality: str, batch: Batch, rng: np.random.Generator) -> sparse.csr_array:
+
+def _tokens(modality: str, batch: Batch, rng: Generator) -> sparse.csr_array:
     counts = as_scipy(batch.values[modality])
     weights = np.repeat(batch.row_weights(modality).double().numpy(), np.diff(counts.indptr))
     rounded = np.floor(counts.data * weights + rng.random(counts.nnz)).astype(np.int64)
@@ -165,6 +150,22 @@ def _tokens(modality: str, batch: Batch, rng: np.random.Generator) -> sparse.csr
     return tokens
 
 
-def _dirichlet(concentration: Array, axis: int, rng: np.random.Generator) -> Array:
+def _compressed(x: sparse.csr_array) -> tuple[Array, Array, Array]:
+    return x.indptr.astype(np.int64), x.indices.astype(np.int32), x.data
+
+
+def _in_full(counts: Array) -> tuple[Array, Array, Array]:
+    """A dense matrix as compressed rows, with its zeros."""
+    n_rows, size = counts.shape
+    columns = np.tile(np.arange(size, dtype=np.int32), n_rows)
+    return np.arange(n_rows + 1) * size, columns, counts.ravel()
+
+
+def _dirichlet(concentration: Array, axis: int, rng: Generator) -> Array:
     gammas = rng.standard_gamma(concentration) + 1e-150  # So that no product of two underflows.
     return gammas / gammas.sum(axis, keepdims=True)
+
+
+def dispersed(values: Mapping[str, Tensor], share: float) -> dict[str, Tensor]:
+    """Distributions of which a share is replaced by noise."""
+    return {name: x.lerp(torch.randn_like(x).softmax(-1), share) for name, x in values.items()}

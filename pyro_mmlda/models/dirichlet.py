@@ -1,78 +1,104 @@
 """The original mMLDA, with every assignment summed out."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.distributions import MixtureMultinomial
 from pyro_mmlda.models import sites
-from pyro_mmlda.models.base import Proportions, TopicModel, observe
+from pyro_mmlda.models.calls import current_call
+from pyro_mmlda.models.graph import Link, NodePriors, TopicModel
+from pyro_mmlda.models.likelihoods import Likelihood
 from pyro_mmlda.models.named import NamedTensors
 from pyro_mmlda.models.priors import Concentrations
 
 
-class DirichletModel(TopicModel):
-    """Section 2 of Aoki et al. Without an upper layer, theta is over the categories.
+class DirichletLink(Link):
+    """Only the top node's proportions are random. A child's are its parent's times psi."""
 
-    psi_c ~ Dirichlet(alpha_c)    phi_m ~ Dirichlet(beta_m)    theta ~ Dirichlet(alpha)
-    x_m   ~ Multinomial(theta psi_c phi_m)
+    def __init__(self, node: str, structure: Structure, alpha: float) -> None:
+        super().__init__()
+        self.size, self.child_names = structure.sizes[node], structure.children[node]
+        self.alpha = alpha
+
+    def prior(self, origin: Tensor) -> dist.Dirichlet:
+        return dist.Dirichlet((origin + self.alpha).expand(self.size))
+
+    def sample(self, node: str, prior: Any) -> Tensor:
+        if isinstance(prior, Tensor):
+            return pyro.deterministic(sites.proportions(node), prior, event_dim=1)
+        return pyro.sample(sites.proportions(node), prior)
+
+    def typical(self, prior: Tensor) -> Tensor:
+        return prior
+
+    def below(self, theta: Tensor) -> NodePriors:
+        shared = current_call.get().shared
+        return {
+            child: torch.einsum("...k,...kl->...l", theta, shared[sites.links(child)])
+            for child in self.child_names
+        }
+
+
+class _SampledMixture(Likelihood):
+    def __init__(self, modality: str) -> None:
+        super().__init__()
+        self.site = sites.components(modality)
+
+    def forward(self, proportions: Tensor, totals: Tensor) -> MixtureMultinomial:
+        return MixtureMultinomial(proportions, current_call.get().shared[self.site], totals)
+
+
+class DirichletModel(TopicModel):
+    """Section 2 of Aoki et al., at any depth. For a concept c with the parent p:
+
+    psi_c   ~ Dirichlet(alpha_c)    phi_m ~ Dirichlet(beta_m)    theta ~ Dirichlet(alpha)
+    theta_c = theta_p psi_c         x_m   ~ Multinomial(theta_c phi_m)
 
     `estimates` holds one value of each psi and phi. The model never reads it; samplers start there.
     """
 
     def __init__(self, structure: Structure, priors: Concentrations) -> None:
-        super().__init__(structure, priors)
-        self.top = None if structure.n_topics else next(iter(structure.members))
-        """The level whose proportions are sampled."""
-        self.n_top = structure.n_topics or structure.n_categories[str(self.top)]
+        super().__init__(structure, priors, {m: _SampledMixture(m) for m in structure.widths})
+        for node in structure.sizes:
+            self.nodes[node] = DirichletLink(node, structure, priors.alpha)
         self.concentrations: dict[str, float] = {}
         shapes = {}
-        for concept, size in structure.n_categories.items() if structure.n_topics else ():
+        for concept, parent in structure.parents.items():
             self.concentrations[sites.links(concept)] = priors.alpha_c[concept]
-            shapes[sites.links(concept)] = self.n_top, size
+            shapes[sites.links(concept)] = structure.sizes[parent], structure.sizes[concept]
         for modality, width in structure.widths.items():
             self.concentrations[sites.components(modality)] = priors.beta[modality]
             shapes[sites.components(modality)] = structure.total_categories(modality), width
         self.estimates = NamedTensors({name: torch.full(s, 1 / s[1]) for name, s in shapes.items()})
 
-    def forward(self, batch: Batch) -> Proportions:
-        drawn = {
-            name: pyro.sample(name, self._dirichlet(value, self.estimates[name].shape).to_event(1))
-            for name, value in self.concentrations.items()
-        }
-        if self.structure.n_topics:
-            # The data identifies these products even where it leaves psi and phi free.
-            for modality, product in self.features(drawn).items():
-                pyro.deterministic(sites.topic_features(modality), product, event_dim=2)
-        with sites.rows_plate(batch):
-            prior = self._dirichlet(self.priors.alpha, (self.n_top,))
-            proportions = self.spread(pyro.sample(sites.proportions(self.top), prior), drawn)
-            for modality, totals in batch.totals.items():
-                phi = drawn[sites.components(modality)]
-                likelihood = MixtureMultinomial(self.mix(modality, proportions), phi, totals)
-                observe(modality, likelihood, batch)
-        return proportions
+    def parameter_prior(self) -> None:
+        drawn = {}
+        for name, concentration in self.concentrations.items():
+            prior = dist.Dirichlet((self.origin + concentration).expand(self.estimates[name].shape))
+            drawn[name] = self.sample_shared(name, prior.to_event(1))
+        # The data identifies these products even where it leaves psi and phi free.
+        for modality, product in self.features(drawn).items() if self.structure.parents else ():
+            pyro.deterministic(sites.top_features(modality), product, event_dim=2)
 
-    def spread(self, theta: Tensor, drawn: Mapping[str, Tensor]) -> Proportions:
-        """`theta`, and `theta psi` for each concept below it."""
-        below = self.structure.members if self.structure.n_topics else ()
-        return {self.top: theta} | {
-            concept: torch.einsum("...k,...kl->...l", theta, drawn[sites.links(concept)])
-            for concept in below
-        }
+    def reach(self, drawn: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """For each node, the matrix that takes the top node's proportions to its own."""
+        structure, like = self.structure, drawn[next(iter(self.concentrations))]
+        identity = torch.eye(structure.sizes[structure.top]).to(like)
+        reach = {structure.top: identity.expand(*like.shape[:-2], -1, -1)}
+        for node in list(structure.sizes)[1:]:
+            reach[node] = reach[structure.parents[node]] @ drawn[sites.links(node)]
+        return reach
 
     def features(self, drawn: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """For each modality, the matrix that takes theta to feature probabilities: psi phi."""
-        products = {name: drawn[sites.components(name)] for name in self.structure.widths}
-        if not self.structure.n_topics:
-            return products
-        links: Proportions = {name: drawn[sites.links(name)] for name in self.structure.members}
-        return {name: self.mix(name, links) @ phi for name, phi in products.items()}
-
-    def _dirichlet(self, concentration: float, shape: tuple[int, ...]) -> dist.Dirichlet:
-        return dist.Dirichlet((self.origin + concentration).expand(shape))
+        """For each modality, the matrix that takes them to feature probabilities: psi phi."""
+        phi = {name: drawn[sites.components(name)] for name in self.structure.widths}
+        if not self.structure.parents:
+            return phi
+        reach = self.reach(drawn)
+        return {name: self.mix(name, reach) @ matrix for name, matrix in phi.items()}

@@ -10,13 +10,14 @@ import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
+from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.schema import Kind
-from pyro_mmlda.data.structure import check_name
 from pyro_mmlda.distributions import MixtureMultinomial, ProductMultinomial
+from pyro_mmlda.models.calls import Part
 from pyro_mmlda.models.categories import Categories
 
 
-class Likelihood(nn.Module):
+class Likelihood(Part):
     """Subclass this for a likelihood of your own, with `setup` and `forward`."""
 
     kind: Kind = "counts"
@@ -63,12 +64,6 @@ class Mixture(_Multinomial):
     """`Multinomial(theta softmax(W))`, mMLDA's own likelihood. Its cost follows the non-zeros."""
 
     step_scale = 8.0  # A rare feature's logit has far to go.
-
-    @classmethod
-    def fixed_at(cls, components: Tensor) -> "Mixture":
-        mixture = cls()
-        mixture.logits = nn.Parameter(components.log(), requires_grad=False)
-        return mixture
 
     def forward(self, proportions: Tensor, totals: Tensor) -> TorchDistribution:
         return MixtureMultinomial(proportions, self.logits.softmax(-1), totals)

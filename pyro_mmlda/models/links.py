@@ -1,52 +1,68 @@
-"""The upper layer of Deep-mMLDA."""
+"""The links of Deep-mMLDA: a normal latent for every node."""
 
 from collections.abc import Mapping
 
+import pyro
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
 from pyro_mmlda.data.structure import Structure
+from pyro_mmlda.distributions import DiagonalNormal
+from pyro_mmlda.models import sites
+from pyro_mmlda.models.graph import Link, NodePriors
 from pyro_mmlda.models.priors import Concentrations, normal_scale
 
 WINNING_LOGIT = 7.0
 
 
-class Topics(nn.Module):
-    """From a normal latent to topic proportions, and from those to each concept's logits."""
+class NormalLink(Link):
+    """From a normal latent to proportions, and from those to the mean of each child's latent."""
 
     n_latents: int
     prior_scale: float
 
-    def __init__(self, structure: Structure, priors: Concentrations) -> None:
+    def __init__(self, node: str, structure: Structure, priors: Concentrations) -> None:
         super().__init__()
-        self.sizes = structure.n_categories
-        scales = [normal_scale(priors.alpha_c[name], size) for name, size in self.sizes.items()]
-        self.log_scales = nn.Parameter(torch.tensor(scales).log())
+        self.sizes = {child: structure.sizes[child] for child in structure.children[node]}
+        if self.sizes:
+            scales = [normal_scale(priors.alpha_c[name], size) for name, size in self.sizes.items()]
+            self.log_scales = nn.Parameter(torch.tensor(scales).log())
 
     def proportions(self, z: Tensor) -> Tensor:
         raise NotImplementedError
 
     def link_logits(self) -> list[Tensor]:
-        """B: for each concept, (topics, categories)."""
+        """B: for each child, (own categories, its categories)."""
         raise NotImplementedError
 
     def start_at(self, link_logits: Mapping[str, Tensor]) -> Tensor:
-        """Set B. Returns, for each topic, a latent at which that topic has nearly everything."""
+        """Set B. Returns, for each category, a latent at which it has nearly everything."""
         raise NotImplementedError
 
-    def below(self, theta: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
-        """The mean and the scale of each concept's logits."""
-        layers = zip(self.sizes, self.link_logits(), self.log_scales.exp(), strict=True)
-        return {concept: (theta @ logits, scale) for concept, logits, scale in layers}
+    def prior(self, origin: Tensor) -> TorchDistribution:
+        return DiagonalNormal(origin.new_zeros(self.n_latents), origin + self.prior_scale)
+
+    def sample(self, node: str, prior: TorchDistribution) -> Tensor:
+        theta = self.proportions(pyro.sample(sites.latent(node), prior))
+        return pyro.deterministic(sites.proportions(node), theta, event_dim=1)
+
+    def typical(self, prior: TorchDistribution) -> Tensor:
+        return self.proportions(prior.mean)
+
+    def below(self, theta: Tensor) -> NodePriors:
+        children = zip(self.sizes, self.link_logits(), self.log_scales.exp(), strict=True)
+        return {child: DiagonalNormal(theta @ logits, scale) for child, logits, scale in children}
 
 
-class SoftmaxTopics(Topics):
-    """A set number of topics, with `theta = softmax(z)`."""
+class SoftmaxLink(NormalLink):
+    """A set number of categories, with `theta = softmax(z)`."""
 
-    def __init__(self, n_topics: int, structure: Structure, priors: Concentrations) -> None:
-        super().__init__(structure, priors)
-        self.n_latents, self.prior_scale = n_topics, normal_scale(priors.alpha, n_topics)
-        self.links = nn.ParameterList(torch.zeros(n_topics, n) for n in self.sizes.values())
+    def __init__(self, node: str, structure: Structure, priors: Concentrations) -> None:
+        super().__init__(node, structure, priors)
+        self.n_latents = size = structure.sizes[node]
+        self.prior_scale = normal_scale(priors.alpha, size)
+        self.links = nn.ParameterList(torch.zeros(size, n) for n in self.sizes.values())
 
     def proportions(self, z: Tensor) -> Tensor:
         return z.softmax(-1)
@@ -56,6 +72,6 @@ class SoftmaxTopics(Topics):
 
     @torch.no_grad()
     def start_at(self, link_logits: Mapping[str, Tensor]) -> Tensor:
-        for concept, link in zip(self.sizes, self.links, strict=True):
-            link.copy_(link_logits[concept])
+        for child, link in zip(self.sizes, self.links, strict=True):
+            link.copy_(link_logits[child])
         return WINNING_LOGIT * torch.eye(self.n_latents)

@@ -1,9 +1,11 @@
 """Submodules and buffers under users' names."""
 
-from collections.abc import Iterator, Mapping
-from typing import Generic, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
+
+from pyro_mmlda.data.checks import check_name
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -13,12 +15,22 @@ class Named(nn.Module, Generic[M]):
 
     def __init__(self, modules: Mapping[str, M]) -> None:
         super().__init__()
-        self._by_name = dict(modules)
-        for position, module in enumerate(modules.values()):
-            self.add_module(str(position), module)
+        self._by_name: dict[str, M] = {}
+        for name, module in modules.items():
+            self[name] = module
 
     def __getitem__(self, name: str) -> M:
         return self._by_name[name]
+
+    def __setitem__(self, name: str, module: M) -> None:
+        self._by_name[name] = module
+        self.add_module(str(list(self._by_name).index(name)), module)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._by_name
+
+    def get(self, name: str) -> M | None:
+        return self._by_name.get(name)
 
     def items(self) -> Iterator[tuple[str, M]]:
         return iter(self._by_name.items())
@@ -41,3 +53,10 @@ class NamedTensors(nn.Module):
 
     def as_dict(self) -> dict[str, Tensor]:
         return {name: self[name] for name in self._keys}
+
+
+def check_encoders(encoders: Mapping[str, Any] | None, role: str, names: Iterable[str]) -> None:
+    for name, encoder in (encoders or {}).items():
+        check_name(f"{role} in encoders", name, names)
+        if not isinstance(encoder, nn.Module):
+            raise TypeError(f"The encoder of {name!r} must be an nn.Module, not {encoder!r}.")

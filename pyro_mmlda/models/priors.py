@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
-from pyro_mmlda.data.structure import Structure, check_name, refuse_unused
+from pyro_mmlda.data.checks import check_name, refuse_unused
+from pyro_mmlda.data.structure import Structure
 
 
 @dataclass(frozen=True)
 class Priors:
     """Concentrations of symmetric Dirichlet priors. Smaller values give sharper proportions.
 
-    `alpha` is for a row's topics (its categories, without an upper layer), `alpha_c` for a topic's
-    categories and `beta` for a category's features. `alpha_c` may be a dict by concept and `beta`
-    a dict by modality. Whatever is None or left out takes the model's default.
+    `alpha` is for a row's proportions at the top level, `alpha_c` for a concept's categories under
+    one of its parent's, and `beta` for a category's features. `alpha_c` may be a dict by concept
+    and `beta` a dict by modality. Whatever is None or left out takes the model's default.
 
     Under SVI, `anchor` adds that share of the start's clusters to the prior of each category's
     features, which keeps a category a class of rows and not a part of many. By default the
@@ -54,11 +55,11 @@ class Concentrations:
                 check_name(f"key of priors.{field}", name, names)
             return {name: number(field, given.get(name)) for name in names}
 
-        if structure.n_topics is None:
-            refuse_unused(priors, ["alpha_c"], "there are no topics; a flat model takes alpha")
+        if not structure.parents:
+            refuse_unused(priors, ["alpha_c"], "no concept has a parent; a flat model takes alpha")
         return cls(
             number("alpha", priors.alpha),
-            by_name("alpha_c", structure.members),
+            by_name("alpha_c", structure.parents),
             by_name("beta", structure.widths),
             number("anchor", priors.anchor),
         )

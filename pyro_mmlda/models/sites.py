@@ -1,22 +1,19 @@
 """The Pyro sites' names. A prefix gives the role, since a concept and a modality may share one."""
 
-import pyro
-from torch import Tensor
-
-from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.data.structure import TOPICS
 
 ROWS = "rows"
 PARAMETER_PRIOR = "parameter_prior"
 
 
-def latent(concept: str | None = None) -> str:
-    """The normal latent of a concept, or of the upper layer."""
-    return "z" if concept is None else f"z_{concept}"
+def latent(node: str) -> str:
+    """A node's normal latent."""
+    return "z" if node == TOPICS else f"z_{node}"
 
 
-def proportions(concept: str | None = None) -> str:
-    """A row's proportions of a concept's categories, or of the topics."""
-    return "theta" if concept is None else f"theta_{concept}"
+def proportions(node: str) -> str:
+    """A row's proportions of a node's categories or topics."""
+    return "theta" if node == TOPICS else f"theta_{node}"
 
 
 def observation(modality: str) -> str:
@@ -24,7 +21,7 @@ def observation(modality: str) -> str:
 
 
 def links(concept: str) -> str:
-    """Each topic's distribution over a concept's categories, where that is sampled."""
+    """The parent's distributions over a concept's categories, where those are sampled."""
     return f"psi_{concept}"
 
 
@@ -33,17 +30,6 @@ def components(modality: str) -> str:
     return f"phi_{modality}"
 
 
-def topic_features(modality: str) -> str:
-    """Each topic's distribution over a modality's features: psi times phi."""
+def top_features(modality: str) -> str:
+    """The top node's distributions over a modality's features: every psi on the way, times phi."""
     return f"psiphi_{modality}"
-
-
-def record_proportions(concept: str | None, theta: Tensor) -> Tensor:
-    return pyro.deterministic(proportions(concept), theta, event_dim=1)
-
-
-def rows_plate(batch: Batch) -> pyro.plate:
-    """The plate over rows, which scales a minibatch up to the whole data set."""
-    if len(batch) == batch.n_total:
-        return pyro.plate(ROWS, len(batch), dim=-1, device=str(batch.rows.device))
-    return pyro.plate(ROWS, batch.n_total, subsample=batch.rows, dim=-1)

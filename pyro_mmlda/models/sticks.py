@@ -1,4 +1,4 @@
-"""The upper layer of RSB-mMLDA: recurrent stick-breaking (section 3.2 of Aoki et al.)."""
+"""The link of RSB-mMLDA's topics: recurrent stick-breaking (section 3.2 of Aoki et al.)."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, normalize, pad
 
-from pyro_mmlda.data.structure import Structure
-from pyro_mmlda.models.links import WINNING_LOGIT, Topics
+from pyro_mmlda.data.structure import TOPICS, Structure
+from pyro_mmlda.models.links import WINNING_LOGIT, NormalLink
 from pyro_mmlda.models.priors import Concentrations
 
 STANDARD_ALPHA = 0.5
@@ -62,11 +62,11 @@ class Unrolled(nn.Module):
             self.offsets[slot].add_(error)
 
 
-class StickTopics(Topics):
+class StickLink(NormalLink):
     """`eta_k = sigmoid(h_k . z)` with `h_k` from one RNN, and each topic's links from another."""
 
     def __init__(self, n_latents: int, structure: Structure, priors: Concentrations) -> None:
-        super().__init__(structure, priors)
+        super().__init__(TOPICS, structure, priors)
         self.n_latents, self.prior_scale = n_latents, math.sqrt(STANDARD_ALPHA / priors.alpha)
         self.sticks, self.links = Unrolled(n_latents), Unrolled(sum(self.sizes.values()))
         self.slots: list[int] = []

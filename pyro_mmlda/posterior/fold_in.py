@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from scipy import sparse
@@ -10,14 +11,15 @@ from torch.distributions import Dirichlet
 
 from pyro_mmlda.data.batch import Batch, as_scipy
 from pyro_mmlda.data.sparse_rows import SparseRows
-from pyro_mmlda.distributions import MixtureMultinomial
 from pyro_mmlda.distributions.multinomial import log_coefficient
-from pyro_mmlda.kernels.sparse import SMALLEST_PROBABILITY, matmul, mixture_log_kernel, products_at
+from pyro_mmlda.kernels.admixture import explain
+from pyro_mmlda.kernels.sparse import mixture_log_kernel
 from pyro_mmlda.mcmc.sampling import Draws
-from pyro_mmlda.mcmc.sweeps import Sweeper
+from pyro_mmlda.mcmc.sweeps import Sampler, State
 from pyro_mmlda.models import sites
-from pyro_mmlda.models.base import Proportions
+from pyro_mmlda.models.calls import calling
 from pyro_mmlda.models.dirichlet import DirichletModel
+from pyro_mmlda.models.graph import Proportions
 from pyro_mmlda.runtime.isolation import numpy_generator
 
 _EM_STEPS = 40
@@ -30,55 +32,42 @@ _DRAWS_PER_PART = 4
 
 
 def fold_in(model: DirichletModel, batch: Batch) -> Proportions:
-    """Proportions by deterministic EM, at `model.estimates`.
+    """Proportions by deterministic EM at `model.estimates`, level by level from the top.
 
-    A concept's proportions come from the row's own tokens, since `theta psi` cannot tell apart two
-    categories of one topic. `theta psi` counts as one more token, and so fills in for none.
+    A concept's come from the row's own tokens, since `theta psi` cannot tell apart two categories
+    of one topic. `theta psi` counts as one more token, and so fills in for none.
     """
-    estimates = model.estimates.as_dict()
-    theta = model.origin.new_full((len(batch), model.n_top), 1 / model.n_top)
-    for _ in range(_EM_STEPS):
-        below = model.spread(theta, estimates)
-        slopes = _slopes(model, below, batch)
-        top_slope = sum(
-            slope if model.top else slope @ estimates[sites.links(concept)].T
-            for concept, slope in slopes.items()
-        )
-        theta = _normalise(theta * top_slope + model.priors.alpha)
-    if model.top:
-        return {model.top: theta}
-    own = below = model.spread(theta, estimates)
-    for _ in range(_OWN_EM_STEPS):
-        slopes = _slopes(model, own, batch)
-        own = {
-            concept: _normalise(own[concept] * x + below[concept]) for concept, x in slopes.items()
-        }
-    return own | {model.top: theta}
-
-
-def log_likelihoods(
-    model: DirichletModel, theta: Tensor, values: Mapping[str, Tensor], batch: Batch
-) -> dict[str, Tensor]:
-    """Each modality's unweighted log-likelihood of each row."""
-    proportions = model.spread(theta, values)
-    return {
-        name: MixtureMultinomial(
-            model.mix(name, proportions), values[sites.components(name)]
-        ).log_prob(x)
-        for name, x in batch.values.items()
-    }
+    structure, found = model.structure, Proportions()
+    size = structure.sizes[structure.top]
+    level = {structure.top: model.origin.new_full((len(batch), size), 1 / size)}
+    priors: Mapping[str, Any] = {structure.top: model.priors.alpha}
+    with calling(batch, model.estimates.as_dict()):
+        while level:
+            for _ in range(_OWN_EM_STEPS if found else _EM_STEPS):
+                slopes = _slopes(model, {**found, **model.spread(level)}, batch)
+                level = {c: _normalise(theta * slopes[c] + priors[c]) for c, theta in level.items()}
+            found |= level
+            priors = level = {
+                child: theta
+                for node, own in level.items()
+                for child, theta in model.child_priors(node, own).items()
+            }
+    return found
 
 
 def add_theta(model: DirichletModel, draws: Draws, batch: Batch) -> Draws:
     """Draws of psi and phi, joined by the rows' theta from sweeps in which those stay fixed."""
-    sweeper, name = Sweeper(model, batch, numpy_generator()), sites.proportions(model.top)
-    sweeper.settle()
+    sampler = Sampler(model, batch, rng := numpy_generator())
+    state, name = (
+        sampler.settled(model.estimates.as_dict(), rng),
+        sites.proportions(model.structure.top),
+    )
     thetas = []
     for values in draws.each():
-        sweeper.set_parameters(values)
+        state = State(state.theta, sampler.columns_of(values))
         for _ in range(_SWEEPS_PER_DRAW):
-            sweeper.sweep_rows()
-        thetas.append(sweeper.state()[name])
+            state, _ = sampler.step_rows(state, rng)
+        thetas.append(sampler.values_of(state)[name])
     theta = torch.stack(thetas).unflatten(0, draws.shape)
     return Draws(draws.method, draws.latents | {name: theta}, draws.stats)
 
@@ -92,14 +81,14 @@ def log_evidence(
     All candidate values of psi and phi share the draws, so their differences carry little noise.
     """
     batch, alpha = batch.unweighted(), model.priors.alpha
-    sweeper, parts = Sweeper(model, batch, numpy_generator()), []
+    sampler, parts = Sampler(model, batch, rng := numpy_generator()), []
     for _ in range(_PROPOSAL_CHAINS):
-        sweeper.settle()
+        state = sampler.settled(model.estimates.as_dict(), rng)
         for shrinkage in _SHRINKAGES:
-            sweeper.sweep_rows()
-            parts.append(alpha + shrinkage * torch.from_numpy(sweeper.top_counts()))
+            state, counts = sampler.step_rows(state, rng)
+            parts.append(alpha + shrinkage * torch.from_numpy(counts.theta))
     proposal = Dirichlet(torch.stack(parts).double())
-    prior = Dirichlet(torch.full((model.n_top,), alpha, dtype=torch.float64))
+    prior = Dirichlet(torch.full(proposal.event_shape, alpha, dtype=torch.float64))
     log_normaliser = proposal.log_prob(prior.mean) - (proposal.concentration - 1) @ prior.mean.log()
     # Side by side, the modalities take one product for each theta and candidate.
     x = SparseRows.of(
@@ -122,21 +111,19 @@ def log_evidence(
     return total + coefficients - math.log(len(parts) * _DRAWS_PER_PART)
 
 
-def _slopes(model: DirichletModel, below: Proportions, batch: Batch) -> dict[str, Tensor]:
-    """The weighted log-likelihood's gradient in each concept's proportions."""
+def _slopes(model: DirichletModel, shares: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+    """The weighted log-likelihood's gradient in each node's proportions."""
     structure = model.structure
-    slopes = {concept: torch.zeros_like(below[concept]) for concept in structure.members}
+    slopes = {node: torch.zeros_like(theta) for node, theta in shares.items()}
     for name, x in batch.values.items():
         assert isinstance(x, SparseRows)
-        by_feature, owners = (
-            model.estimates[sites.components(name)].T.contiguous(),
-            structure.owners(name),
-        )
-        probabilities = products_at(x, model.mix(name, below), by_feature) + SMALLEST_PROBABILITY
-        slope = matmul(x.with_values(x.values / probabilities), by_feature)
+        by_feature, owners = model.estimates[sites.components(name)].T, structure.owners(name)
+        slope, _ = explain(x, model.mix(name, shares), by_feature.contiguous())
         slope *= batch.row_weights(name)[:, None] / len(owners)
         for concept in owners:
             slopes[concept] += slope[:, structure.category_slice(concept, name)]
+    for node in reversed(list(structure.sizes)[1:]):
+        slopes[structure.parents[node]] += slopes[node] @ model.estimates[sites.links(node)].T
     return slopes
 
 

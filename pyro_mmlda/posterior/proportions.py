@@ -10,9 +10,9 @@ from pyro.poutine.util import site_is_subsample
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.distributions import DiagonalNormal
-from pyro_mmlda.models import sites
-from pyro_mmlda.models.base import Proportions
+from pyro_mmlda.models.calls import calling, rows_plate
 from pyro_mmlda.models.deep import DeepModel
+from pyro_mmlda.models.graph import Proportions
 from pyro_mmlda.svi.elbo import Program
 
 
@@ -44,8 +44,8 @@ def proportions_from(
     """Proportions at the guide's means, or (draws, rows, size) draws of them."""
     with SharedNoise(n_draws):
         trace = poutine.trace(guide).get_trace(batch)
-    with poutine.replay(trace=trace), sites.rows_plate(batch):
+    with poutine.replay(trace=trace), calling(batch), rows_plate(batch):
         proportions = model.sample_proportions()
     if n_draws is None:
         return proportions
-    return {name: theta.expand(n_draws, -1, -1) for name, theta in proportions.items()}
+    return Proportions({node: x.expand(n_draws, -1, -1) for node, x in proportions.items()})

@@ -23,12 +23,12 @@ CLASSES_ANCHOR = 0.2
 _PARTS_ANCHOR = 1.0
 """An encoder's rough proportions would blur the parts, so the tokens behind them count in full."""
 
-Search: TypeAlias = Callable[[str, list[View], int], Tensor]
-"""Finds a concept's memberships from its name, its modalities and its stated size."""
+Search: TypeAlias = Callable[[str, Structure, list[View], Mapping[str, Tensor]], Tensor]
+"""Finds a concept's memberships from all its views. The last argument has its children's."""
 
 
-def _set_size(_: str, views: list[View], size: int) -> Tensor:
-    return cluster(views, size)
+def cluster_set_size(concept: str, structure: Structure, views: list[View], _: object) -> Tensor:
+    return cluster(views, structure.sizes[concept])
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ class Start:
     """The other concepts whose rows look like exact mixtures of their categories."""
 
     @classmethod
-    def find(cls, batcher: Batcher, structure: Structure, search: Search = _set_size) -> "Start":
+    def find(
+        cls, batcher: Batcher, structure: Structure, search: Search = cluster_set_size
+    ) -> "Start":
         data = batcher.data
         size = SAMPLE_SIZE.for_data(len(data), batcher.n_entries())
         rows = draw_rows(data.observed.values(), size, per_mask=size // 10)
@@ -59,19 +61,21 @@ class Start:
         }
         batch = replace(sample, device=CPU).whole()
         views = {name: view_of(name, batch, batcher.schema) for name in structure.widths}
-        members = {
-            concept: search(
-                concept, [views[name] for name in names], structure.n_categories[concept]
-            )
-            for concept, names in structure.members.items()
-        }
-        sizes = {concept: found.shape[1] for concept, found in members.items()}
+        members: dict[str, Tensor] = {}
+        # Children come first, since their categories are among their parent's views.
+        for concept in sorted(structure.members, key=lambda name: -len(structure.lineage(name))):
+            below = {child: members[child] for child in structure.children[concept]}
+            own = [views[name] for name in structure.members[concept]]
+            members[concept] = search(concept, structure, own + _category_views(below), below)
+        sizes = {concept: members[concept].shape[1] for concept in structure.members}
         return cls(sample, coverage, replace(structure, n_categories=sizes), batch, members)
 
     def with_admixtures(self) -> "Start":
         """Find the concepts whose rows are mixtures of their categories."""
         parts, exact = {}, set()
         for concept, names in self.structure.members.items():
+            if self.structure.children[concept]:
+                continue  # Its categories are classes of its children's.
             views = [view_of(name, self.batch, self.sample.schema) for name in names]
             counted = {n: v for n, v in zip(names, views, strict=True) if isinstance(v, Counts)}
             is_exact = are_exact_mixtures(views, self.structure.n_categories[concept])
@@ -133,10 +137,12 @@ class Start:
 
 def cluster_topics(members: Mapping[str, Tensor], n_topics: int) -> Tensor:
     """One-hot (rows, topics): clusters of the rows by their categories."""
-    views: list[View] = [
-        Counts(SparseRows.of(m.numpy()), m.sum(1) > 0, m.sum(1)) for m in members.values()
-    ]
-    return cluster(views, n_topics)
+    return cluster(_category_views(members), n_topics)
+
+
+def _category_views(members: Mapping[str, Tensor]) -> list[View]:
+    """A row's category of each concept, as one token."""
+    return [Counts(SparseRows.of(m.numpy()), m.sum(1) > 0, m.sum(1)) for m in members.values()]
 
 
 def link_frequencies(topics: Tensor, categories: Tensor) -> Tensor:

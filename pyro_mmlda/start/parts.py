@@ -6,10 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pyro_mmlda.kernels.admixture import explain
 from pyro_mmlda.kernels.sparse import (
-    SMALLEST_PROBABILITY,
-    matmul,
-    products_at,
     row_sums,
     transposed_matmul,
 )
@@ -68,9 +66,8 @@ def _improve(parts: Parts, views: Mapping[str, Counts], n_steps: int) -> Parts:
         tokens = torch.zeros_like(shares)
         for name, view in views.items():
             features = _frequencies(counts[name])
-            probabilities = products_at(view.x, shares, features).add_(SMALLEST_PROBABILITY)
-            ratios = view.x.with_values(view.x.values / probabilities)
-            tokens += shares * matmul(ratios, features)
+            slope, ratios = explain(view.x, shares, features)
+            tokens += shares * slope
             counts[name] = features * transposed_matmul(ratios, shares)
         # A fraction of a token mostly votes for itself, which a collapsed sampler would forbid.
         shares = tokens.square() / (tokens + _DOUBTED_TOKENS) + _SHARE_SMOOTHING

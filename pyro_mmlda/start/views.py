@@ -10,7 +10,7 @@ from pyro_mmlda.data.batch import Batch, Values
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.kernels.sparse import matmul, row_sums, transposed_matmul
-from pyro_mmlda.kernels.subspaces import orthonormal
+from pyro_mmlda.kernels.subspaces import leading_subspace
 from pyro_mmlda.models.categories import SMOOTHING
 
 _POWER_STEPS = 6
@@ -124,8 +124,6 @@ def _principal_components(views: list[View], rank: int, stress_rare: bool) -> tu
             total += (image - seen * (seen.T @ image / seen.sum())) * seen.mean()
         return total
 
-    basis = torch.randn(len(views[0].observed), rank + 8)
-    for _ in range(_POWER_STEPS):
-        basis = orthonormal(times_gram(basis))
+    basis = leading_subspace(times_gram, len(views[0].observed), rank + 8, _POWER_STEPS)
     variances, rotation = torch.linalg.eigh(basis.T @ times_gram(basis))
     return basis @ rotation[:, -rank:], variances[-rank:].clamp_min(0)

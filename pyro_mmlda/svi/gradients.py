@@ -1,6 +1,7 @@
 """One batch's ELBO and gradients: by running the Pyro programs, or by replaying a trace of them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -44,10 +45,11 @@ def capture(compute: Callable[[], Gradients], compiled: bool = True) -> Callable
     if first.terms.is_cuda:
         run = _cuda_graph(graph)
     elif compiled:
-        run = torch.compile(graph, options={"fallback_random": True, "cpp_wrapper": True})
         # Where there is no C++ compiler, this leaves the plain trace.
-        with torch.no_grad(), torch._dynamo.config.patch(suppress_errors=True):
-            run()
+        with torch.no_grad(), suppress(RuntimeError):
+            quicker = torch.compile(graph, options={"fallback_random": True, "cpp_wrapper": True})
+            quicker()
+            run = quicker
 
     @torch.no_grad()
     def replay() -> Gradients:

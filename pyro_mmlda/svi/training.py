@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
-from pyro_mmlda.data.structure import refuse_unused
+from pyro_mmlda.data.checks import refuse_unused
 
 Record: TypeAlias = dict[str, Any]
 """One row of `history_`."""

@@ -14,7 +14,8 @@ from pyro_mmlda.analysis.fit import Fit
 from pyro_mmlda.analysis.metrics import matched_accuracy, paired
 from pyro_mmlda.analysis.plots.canvas import axes_or_new, literal, short
 from pyro_mmlda.analysis.summary import top_features
-from pyro_mmlda.data.structure import check_name
+from pyro_mmlda.data.checks import check_name
+from pyro_mmlda.data.structure import TOPICS
 from pyro_mmlda.runtime.isolation import in_turn
 
 if TYPE_CHECKING:
@@ -46,15 +47,16 @@ def plot_top_features(
 
 @in_turn()
 def plot_links(fit: Fit, concept: str, *, ax: Axes | None = None) -> Axes:
-    """Each topic's probabilities of a concept's categories, ordered to lie near the diagonal."""
-    if fit.structure_.n_topics is None:
+    """A concept's categories under each of its parent's, ordered to lie near the diagonal."""
+    if not (parents := fit.structure_.parents):
         raise ValueError("This fit has no upper layer, and so no links.")
-    check_name("concept", concept, fit.structure_.members)
+    check_name("concept that has a parent", concept, parents)
     links = pd.DataFrame(fit.links_[concept])
     ax = axes_or_new(ax)
     _heatmap(ax, links[links.idxmax().sort_values(kind="stable").index], "probability")
     ax.set_xlabel(f"category of {short(concept)}", **literal())
-    ax.set_ylabel("topic")
+    above = parents[concept]
+    ax.set_ylabel("topic" if above == TOPICS else f"category of {short(above)}", **literal())
     return ax
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from pyro_mmlda.analysis.fit import Fit
 from pyro_mmlda.analysis.plots.canvas import add_legend, axes_or_new, literal, short
-from pyro_mmlda.data.structure import check_name
+from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.models import sites
 from pyro_mmlda.runtime.isolation import in_turn
 

@@ -13,10 +13,10 @@ from sklearn.manifold import TSNE
 from pyro_mmlda.analysis.fit import Fit
 from pyro_mmlda.analysis.plots.canvas import add_legend, axes_or_new, literal, short
 from pyro_mmlda.analysis.variates import as_variates
+from pyro_mmlda.data.checks import check_name, positive_integer
 from pyro_mmlda.data.labels import one_per_row
 from pyro_mmlda.data.matrices import Array, dense
 from pyro_mmlda.data.multimodal import as_multimodal
-from pyro_mmlda.data.structure import check_name, positive_integer
 from pyro_mmlda.runtime.isolation import in_turn
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from pyro_mmlda.data.structure import check_name, positive_integer
+from pyro_mmlda.data.checks import check_name, positive_integer
 
 SampleAxis: TypeAlias = Literal["rows", "columns"]
 

@@ -1,0 +1,153 @@
+"""The Dirichlet model, fitted by Gibbs sampling."""
+
+import uuid
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from pyro.infer.autoguide import AutoNormal, init_to_value
+from pyro.nn import PyroModule
+from torch import Tensor
+
+from pyro_mmlda.data.batch import Batch, Batcher
+from pyro_mmlda.data.checks import refuse_unused
+from pyro_mmlda.data.matrices import row_totals
+from pyro_mmlda.data.schema import Kind, Schema
+from pyro_mmlda.data.structure import TOPICS, Structure
+from pyro_mmlda.engines.base import Engine, Problem
+from pyro_mmlda.mcmc.chains import FIT, run_chains
+from pyro_mmlda.mcmc.matching import match_draws, renumber
+from pyro_mmlda.mcmc.nuts import run_precise_nuts
+from pyro_mmlda.mcmc.sampling import Draws, Sampling
+from pyro_mmlda.models import sites
+from pyro_mmlda.models.calls import calling
+from pyro_mmlda.models.dirichlet import DirichletModel
+from pyro_mmlda.models.graph import Proportions
+from pyro_mmlda.models.named import NamedTensors
+from pyro_mmlda.models.priors import Concentrations, Priors
+from pyro_mmlda.posterior import fold_in
+from pyro_mmlda.start.memberships import Start, cluster_topics, link_frequencies
+from pyro_mmlda.svi.elbo import Program
+from pyro_mmlda.svi.training import Record
+
+
+class GibbsEngine(Engine):
+    """Predictions use the posterior mean of the best chain, which `model.estimates` holds."""
+
+    model: DirichletModel
+    chains: NamedTensors
+
+    def stored_draws(self) -> Draws:
+        latents = self.chains.as_dict()
+        fit = latents.pop(FIT)
+        return Draws("Gibbs", latents, {FIT: fit})
+
+    def proportions(self, batch: Batch) -> Proportions:
+        return fold_in.fold_in(self.model, batch)
+
+    def draws(self, batch: Batch, thorough: bool = False) -> Proportions:
+        # New tokens follow theta psi, whatever the categories of the row's other tokens were.
+        top = self.model.structure.top
+        return self.spread(top, self.proportions(batch)[top][None])
+
+    def log_evidence(self, batch: Batch) -> Tensor:
+        # Stored in float32 they sum to a little off 1, which a very long row would multiply.
+        estimates = {name: x / x.sum(1, True) for name, x in self.draw_shared().items()}
+        return fold_in.log_evidence(self.model, [estimates], batch)[0]
+
+    def at_fit(self, batch: Batch) -> AbstractContextManager[None]:
+        return calling(batch, self.draw_shared())
+
+    def draw_shared(self) -> dict[str, Tensor]:
+        return self.model.estimates.as_dict()
+
+    def n_exported_draws(self, n_draws: int | None) -> int:
+        n_chains, n_each = self.stored_draws().thinned(n_draws).shape
+        return n_chains * n_each
+
+    def posterior(self, batch: Batch, n_draws: int | None, with_stats: bool) -> Draws:
+        return fold_in.add_theta(self.model, self.stored_draws().thinned(n_draws), batch)
+
+    def nuts(self, rows: Batcher, sampling: Sampling) -> Draws:
+        # Gibbs draws lie at the simplex's very edge, where NUTS's coordinates lose all precision.
+        starts = [
+            {name: 0.99 * x + 0.01 * x.mean(-1, keepdim=True) for name, x in draw.items()}
+            for draw in self.posterior(rows.whole(), 1, False).each()
+        ]
+        draws = run_precise_nuts(self.precise().model, rows, sampling, starts)
+        renumber(draws, self.model, self.model.estimates.as_dict())
+        return draws
+
+    def why_no_loo(self, rows: Batcher, refitted: bool) -> str | None:
+        data, weights = rows.data, rows.weights
+        if not refitted and data.digest() != self.facts["digest"]:
+            return "X is not the data that the chains saw; only weights=None leaves outliers in it"
+        if weights and (weights.row_lengths or set(weights.multipliers.values()) != {1.0}):
+            return "the modality weights temper the posterior; fit with weights=None"
+        fractions = (row_totals(x, lambda values: values % 1) for x in data.matrices.values())
+        if not refitted and any(found.any() for found in fractions):
+            return "the chains saw fractional counts rounded to tokens"
+        return None
+
+    def row_log_likelihood(self, draws: Draws, batch: Batch) -> Tensor:
+        return fold_in.log_evidence(self.model, draws.each(), batch).unflatten(0, draws.shape)
+
+    def stock_programs(self) -> tuple[Program, Program]:
+        # Every AutoNormal has the same name in Pyro's store, where two would share parameters.
+        named = PyroModule(f"guide_{uuid.uuid4().hex[:8]}")
+        named.guide = AutoNormal(self.model, init_loc_fn=init_to_value(values=self.draw_shared()))
+        return self.model, named.guide
+
+
+@dataclass(frozen=True)
+class GibbsFitter:
+    default_priors: ClassVar[Priors] = Priors(alpha=0.1, alpha_c=0.1, beta=0.1, anchor=0)
+    priors: Priors
+    sampling: Sampling
+
+    def structure(self, concepts: Any, n_topics: Any, widths: Mapping[str, int]) -> Structure:
+        self.sampling.check()
+        if self.priors.anchor:
+            refuse_unused(self.priors, ["anchor"], "Gibbs sampling has no anchor")
+        return Structure.resolve(concepts, n_topics, widths, grows=False)
+
+    def kinds(self, modalities: Iterable[str]) -> dict[str, Kind]:
+        return dict.fromkeys(modalities, "tokens")
+
+    def start(self, problem: Problem) -> GibbsEngine:
+        structure, start = problem.structure, Start.find(problem.rows, problem.structure)
+        model, members = DirichletModel(structure, problem.priors), dict(start.members)
+        for name in structure.widths:
+            categories = start.categories(name, problem.priors)
+            model.estimates[sites.components(name)] = categories.frequencies()
+        if structure.n_topics:
+            roots = {name: members[name] for name in structure.children[TOPICS]}
+            members[TOPICS] = cluster_topics(roots, structure.n_topics)
+        for child, parent in structure.parents.items():
+            model.estimates[sites.links(child)] = link_frequencies(members[parent], members[child])
+        return GibbsEngine(problem.rows.schema, model, {})
+
+    def fit(self, problem: Problem) -> tuple[GibbsEngine, list[Record]]:
+        if problem.validation is not None:
+            raise ValueError("Gibbs sampling does not stop early, so it takes no validation rows.")
+        engine = self.start(problem)
+        draws, history = run_chains(engine.model, problem.rows.whole(), self.sampling)
+        best = int(draws.stats[FIT].mean(1).argmax())
+        for name, mean in match_draws(draws, engine.model, best).items():
+            engine.model.estimates[name] = mean
+        engine.chains = NamedTensors(draws.latents | draws.stats)
+        engine.facts = {"draw_shape": list(draws.shape), "digest": problem.rows.data.digest()}
+        return engine, history
+
+    def blank(
+        self, schema: Schema, structure: Structure, priors: Concentrations, facts: dict[str, Any]
+    ) -> GibbsEngine:
+        engine, shape = (
+            GibbsEngine(schema, DirichletModel(structure, priors), facts),
+            facts["draw_shape"],
+        )
+        draws = {name: torch.empty(*shape, *x.shape) for name, x in engine.draw_shared().items()}
+        engine.chains = NamedTensors(draws | {FIT: torch.empty(shape, dtype=torch.float64)})
+        return engine

@@ -1,0 +1,178 @@
+"""Fitting Deep-mMLDA and RSB-mMLDA: the start, pre-training, the topics, and joint training."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import pandas as pd
+from torch import nn
+
+from pyro_mmlda.data.batch import Batcher, inference_rows
+from pyro_mmlda.data.checks import refuse_unused
+from pyro_mmlda.data.epochs import Epochs
+from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.data.schema import Kind, Schema
+from pyro_mmlda.data.structure import Structure
+from pyro_mmlda.engines import stages
+from pyro_mmlda.engines.amortized import AmortizedEngine
+from pyro_mmlda.engines.base import Problem
+from pyro_mmlda.engines.sizing import FixedSizes, GrowingSizes
+from pyro_mmlda.growth.controller import Growth
+from pyro_mmlda.guides.deep import DeepGuide
+from pyro_mmlda.guides.encoders import CountEncoder, RealEncoder, UserEncoder
+from pyro_mmlda.models.categories import Categories
+from pyro_mmlda.models.deep import DeepModel
+from pyro_mmlda.models.likelihoods import LikelihoodsOption, resolve_likelihoods
+from pyro_mmlda.models.named import check_encoders
+from pyro_mmlda.models.priors import Concentrations, Priors
+from pyro_mmlda.start.memberships import CLASSES_ANCHOR, Start
+from pyro_mmlda.svi.loop import DEFAULTS, SVILoop
+from pyro_mmlda.svi.training import Record, Training
+
+_MAX_TRAINING_ROWS, _MAX_TRAINING_ENTRIES = 16_384, 2_000_000
+_PRETRAINING_STEPS, _PARTIAL_STEPS = 20, 30
+_HIDING = 0.1
+
+
+@dataclass(frozen=True)
+class VariationalFitter:
+    default_priors: ClassVar[Priors] = Priors(0.5, alpha_c=0.4, beta=0.1, anchor=CLASSES_ANCHOR)
+    model_class: type[DeepModel]
+    guide_class: type[DeepGuide]
+    likelihoods: LikelihoodsOption
+    encoders: Mapping[str, nn.Module]
+    priors: Priors
+    training: Training
+    growth: Growth | None
+
+    def structure(self, concepts: Any, n_topics: Any, widths: Mapping[str, int]) -> Structure:
+        structure = Structure.resolve(concepts, n_topics, widths, grows=self.growth is not None)
+        self._check_training(structure)
+        if self.growth is not None:
+            self.growth.check(structure.automatic)
+        check_encoders(self.encoders, "modality", widths)
+        beta, real = self.priors.beta, {m for m, k in self.kinds(widths).items() if k == "real"}
+        if real & set(beta) if isinstance(beta, Mapping) else real == set(widths):
+            refuse_unused(self.priors, ["beta"], f"{sorted(real)} are real values, not counts")
+        return structure
+
+    def kinds(self, modalities: Iterable[str]) -> dict[str, Kind]:
+        return {m: x.kind for m, x in resolve_likelihoods(self.likelihoods, modalities).items()}
+
+    def start(self, problem: Problem) -> AmortizedEngine:
+        sizing = self._sizing()
+        engine, start = self._start_concepts(problem, sizing)
+        if problem.structure.n_topics:
+            sizing.add_topics(engine, start, start.members, None)
+        return engine
+
+    def fit(self, problem: Problem) -> tuple[AmortizedEngine, list[Record]]:
+        sizing, has_topics = self._sizing(), bool(problem.structure.n_topics)
+        engine, start = self._start_concepts(problem, sizing)
+        traceable, guide = engine.is_built_in(), engine.guide
+        loop = SVILoop(engine.model, guide, self.training, traceable, problem.checkpoint)
+        loop.history = sizing.history
+        epochs = self._epochs(engine, problem.rows)
+        held_out = None if problem.validation is None else self._epochs(engine, problem.validation)
+        n_steps = self.training.pretraining_steps
+        loop.run_steps(
+            epochs, _PRETRAINING_STEPS * has_topics if n_steps is None else n_steps, "pretraining"
+        )
+        if has_topics:
+            sizing.add_topics(engine, start, stages.current_members(guide, start), (loop, epochs))
+        loop.converge(epochs, held_out)
+        sizing.finish(engine, start, (loop, epochs))
+        return engine, loop.history
+
+    def blank(
+        self, schema: Schema, structure: Structure, priors: Concentrations, facts: dict[str, Any]
+    ) -> AmortizedEngine:
+        widths, size = structure.widths, structure.total_categories
+        categories = {name: Categories.blank(size(name), width) for name, width in widths.items()}
+        engine = self._create(schema, structure, priors, categories)
+        engine.facts = facts
+        if structure.n_topics:
+            self._sizing().add_blank_topics(engine)
+        return engine
+
+    def learn_more(
+        self,
+        engine: AmortizedEngine,
+        rows: Batcher,
+        earlier: Mapping[str, tuple[Array, float]],
+        share: float,
+        history: pd.DataFrame,
+    ) -> list[Record]:
+        """Train on rows that are this `share` of all so far.
+
+        `earlier` has, for each modality, the weighted rows of its categories and their length.
+        """
+        self._check_training(engine.model.structure)
+        engine.guide.hiding = self._hiding()
+        for name, (sizes, length) in earlier.items():
+            engine.model.likelihoods[name].remember(engine.model.origin.new_tensor(sizes), length)
+        # The networks and links have no such prior, so a lower rate keeps what they know.
+        rate = (self.training.learning_rate or DEFAULTS["learning_rate"]) * share
+        loop = SVILoop(engine.model, engine.guide, replace(self.training, learning_rate=rate))
+        position = history.reindex(columns=["epoch", "step"]).max().fillna(0)
+        loop.n_epochs, loop.n_steps = map(int, position)
+        epochs = self._epochs(engine, rows)
+        loop.run_steps(epochs, max(_PARTIAL_STEPS, 2 * len(epochs)), "partial")
+        return loop.history
+
+    def _start_concepts(
+        self, problem: Problem, sizing: FixedSizes
+    ) -> tuple[AmortizedEngine, Start]:
+        start, priors = Start.find(problem.rows, problem.structure, sizing.search), problem.priors
+        if self.priors.anchor is None:
+            start = start.with_admixtures()
+            priors = priors.with_anchors(start.anchors())
+        structure = start.structure
+        categories = {name: start.categories(name, priors) for name in structure.widths}
+        engine = self._create(problem.rows.schema, structure, priors, categories)
+        for concept in dict.fromkeys(structure.parent_concepts.values()):
+            stages.start_link(engine.guide, concept, start.members)
+        engine.to(problem.rows.device).eval()
+        for name in self.encoders:
+            stages.teach_encoder(name, engine.guide.encoders[name], start)
+        return engine, start
+
+    def _create(
+        self,
+        schema: Schema,
+        structure: Structure,
+        priors: Concentrations,
+        categories: Mapping[str, Categories],
+    ) -> AmortizedEngine:
+        """The model and the guide, as yet without topics."""
+        likelihoods = resolve_likelihoods(self.likelihoods, categories)
+        for name, likelihood in likelihoods.items():
+            likelihood.setup(categories[name])
+        model = self.model_class(structure, priors, likelihoods)
+        encoders = {name: self._encoder(name, schema, found) for name, found in categories.items()}
+        return AmortizedEngine(schema, self.guide_class(model, encoders, self._hiding()))
+
+    def _encoder(self, modality: str, schema: Schema, start: Categories) -> nn.Module:
+        if modality in self.encoders:
+            module = copy.deepcopy(self.encoders[modality])
+            return UserEncoder(module, schema.shapes[modality], len(start.means))
+        return RealEncoder(start) if schema.kinds[modality] == "real" else CountEncoder(start)
+
+    def _epochs(self, engine: AmortizedEngine, rows: Batcher) -> Epochs:
+        # Each step also updates every parameter, which larger batches repay on large data.
+        wanted = min(max(512, len(rows) // 24), _MAX_TRAINING_ROWS)
+        row_entries = 1 + rows.n_entries() // len(rows) + engine.dense_width()
+        most = max(_MAX_TRAINING_ENTRIES // row_entries, inference_rows(engine.dense_width()))
+        return Epochs(rows, self.training.batch_size or min(wanted, most))
+
+    def _sizing(self) -> FixedSizes:
+        return FixedSizes() if self.growth is None else GrowingSizes(self.growth)
+
+    def _hiding(self) -> float:
+        return _HIDING if self.training.hiding is None else self.training.hiding
+
+    def _check_training(self, structure: Structure) -> None:
+        self.training.check()
+        if self.training.hiding and len(structure.widths) == 1:
+            refuse_unused(self.training, ["hiding"], "the only modality is never hidden")

@@ -1,0 +1,193 @@
+"""The three topic models: their options, and the little that only one of them can do."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from pyro_mmlda.data import processes
+from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.data.sample import check_same_everywhere
+from pyro_mmlda.data.structure import Concept
+from pyro_mmlda.data.weights import WeightsOption
+from pyro_mmlda.engines.gibbs import GibbsFitter
+from pyro_mmlda.engines.variational import VariationalFitter
+from pyro_mmlda.estimators.base import reads_fit
+from pyro_mmlda.estimators.topic_estimator import TopicEstimator
+from pyro_mmlda.growth.controller import Growth
+from pyro_mmlda.guides.deep import DeepGuide
+from pyro_mmlda.mcmc.sampling import Draws, Sampling
+from pyro_mmlda.models.deep import DeepModel
+from pyro_mmlda.models.likelihoods import LikelihoodsOption
+from pyro_mmlda.models.priors import Priors
+from pyro_mmlda.runtime.isolation import in_turn, isolated, resolve_seed
+from pyro_mmlda.svi.training import Training
+
+
+class DeepMMLDA(TopicEstimator):
+    """Multilayered multimodal LDA with an amortized guide, fitted by SVI (Aoki et al.).
+
+    `concepts` maps names to `Concept`s. Those without a parent are tied together by `n_topics`
+    topics, by default as many as the largest of them has categories. An integer in place of
+    `concepts` gives a flat model: MLDA, or LDA.
+
+    >>> from pyro_mmlda.datasets import make_smart_house
+    >>> house = make_smart_house(inputs=4)
+    >>> mmlda = DeepMMLDA(house.concepts, n_topics=17, random_state=0).fit(house.X)
+    >>> mmlda.predict_modality({"angles": house.X["angles"]}, "object_word").shape
+    (446, 31)
+    """
+
+    model_class: ClassVar[type[DeepModel]] = DeepModel
+    guide_class: ClassVar[type[DeepGuide]] = DeepGuide
+    _replaceable = frozenset({"model_class", "guide_class"})
+
+    def __init__(
+        self,
+        concepts: Mapping[str, Concept] | int,
+        n_topics: int | None = None,
+        *,
+        likelihoods: LikelihoodsOption = None,
+        encoders: Mapping[str, nn.Module] | None = None,
+        weights: WeightsOption = "auto",
+        priors: Priors = Priors(),
+        training: Training = Training(),
+        device: str | torch.device = "auto",
+        random_state: Any = None,
+    ) -> None:
+        self.concepts = concepts
+        self.n_topics = n_topics
+        self.likelihoods = likelihoods
+        self.encoders = encoders
+        self.weights = weights
+        self.priors = priors
+        self.training = training
+        self.device = device
+        self.random_state = random_state
+
+    @property
+    def guide_(self) -> DeepGuide:
+        return self.modules_.guide
+
+    @in_turn()
+    @processes.together()
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Learn from more rows, without the earlier ones. The first call is `fit`.
+
+        The categories and topics keep their numbers. The rows move them in proportion to their
+        share of all rows so far, so the first call should hold some of every category.
+        """
+        if not hasattr(self, "modules_"):
+            return self.fit(X)
+        for name, value in (parameters := self.get_params(deep=False)).items():
+            if name != "training" and value != self.fitted_parameters_[name]:
+                raise ValueError(f"partial_fit cannot follow a change of {name}. Call fit.")
+        with isolated(resolve_seed([self.seed_, self.n_rows_]), self.device_), self._stoppable():
+            check_same_everywhere(data := self._further_rows(X))
+            new = copy.copy(self)
+            new.modules_, new.n_rows_ = copy.deepcopy(self.modules_), self.n_rows_ + len(data)
+            earlier = {name: self._rows_behind(name) for name in self.structure_.widths}
+            share, rows = len(data) / new.n_rows_, self._batcher(data)
+            records = self._fitter().learn_more(new.modules_, rows, earlier, share, self.history_)
+            new.history_ = pd.concat([self.history_, pd.DataFrame(records)], ignore_index=True)
+            added = new._count_categories(data)
+            new.category_sizes_ = {c: n + added[c] for c, n in self.category_sizes_.items()}
+            new.fitted_parameters_ = parameters
+            self.__dict__ = new.__dict__
+        return self
+
+    @reads_fit
+    def pareto_k(self, X: Any) -> Array:
+        """For each row, how far the guide is from its posterior.
+
+        Below 0.5 it is close. Above 0.7 its draws miss part of the posterior, so use `nuts` where
+        the row's uncertainty matters.
+        """
+        return self._map(self._check(X), self.modules_.pareto_k)
+
+    def _fitter(self) -> VariationalFitter:
+        options = self.likelihoods, self.encoders or {}, self.priors, self.training
+        growth = getattr(self, "growth", None)
+        return VariationalFitter(self.model_class, self.guide_class, *options, growth)
+
+    def _rows_behind(self, modality: str) -> tuple[Array, float]:
+        sizes = [self.category_sizes_[owner] for owner in self.structure_.owners(modality)]
+        rows = np.concatenate(sizes) / len(sizes)
+        return self.weights_[modality] * rows, self.row_lengths_[modality]
+
+
+class RSBMMLDA(DeepMMLDA):
+    """Deep-mMLDA with recurrent stick-breaking topics, whose number it finds (Aoki et al.).
+
+    A `Concept("auto", ...)` finds its number of categories too, and "auto" in place of `concepts`
+    does that for a flat model. Every decision is in `history_`.
+
+    >>> from pyro_mmlda.datasets import make_smart_house
+    >>> house = make_smart_house()
+    >>> 16 <= RSBMMLDA(house.concepts, random_state=0).fit(house.X).n_topics_ <= 18
+    True
+    """
+
+    def __init__(
+        self,
+        concepts: Mapping[str, Concept] | int | Literal["auto"],
+        *,
+        growth: Growth = Growth(),
+        likelihoods: LikelihoodsOption = None,
+        encoders: Mapping[str, nn.Module] | None = None,
+        weights: WeightsOption = "auto",
+        priors: Priors = Priors(),
+        training: Training = Training(),
+        device: str | torch.device = "auto",
+        random_state: Any = None,
+    ) -> None:
+        self.concepts = concepts
+        self.growth = growth
+        self.likelihoods = likelihoods
+        self.encoders = encoders
+        self.weights = weights
+        self.priors = priors
+        self.training = training
+        self.device = device
+        self.random_state = random_state
+
+
+class GibbsMMLDA(TopicEstimator):
+    """The original mMLDA, fitted by exact Gibbs sampling on the CPU.
+
+    It starts where `DeepMMLDA` does and has the same methods, which use the posterior mean of the
+    chain that fits best. An integer in place of `concepts` gives MLDA, or LDA.
+
+    >>> from pyro_mmlda.datasets import load_digits
+    >>> GibbsMMLDA(10, random_state=0).fit(load_digits().X).components_["top"].shape
+    (10, 32)
+    """
+
+    def __init__(
+        self,
+        concepts: Mapping[str, Concept] | int,
+        n_topics: int | None = None,
+        *,
+        weights: WeightsOption = "auto",
+        priors: Priors = Priors(),
+        sampling: Sampling = Sampling(),
+        random_state: Any = None,
+    ) -> None:
+        self.concepts = concepts
+        self.n_topics = n_topics
+        self.weights = weights
+        self.priors = priors
+        self.sampling = sampling
+        self.random_state = random_state
+
+    @property
+    def draws_(self) -> Draws:
+        """Every chain's psi and phi, with categories and topics numbered alike throughout."""
+        return self.modules_.stored_draws()
+
+    def _fitter(self) -> GibbsFitter:
+        return GibbsFitter(self.priors, self.sampling)
