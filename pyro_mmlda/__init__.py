@@ -12,19 +12,23 @@ from pyro_mmlda.analysis.retrieval_metrics import (
     recall_at_k,
 )
 from pyro_mmlda.data.bag_of_features import BagOfFeatures
+from pyro_mmlda.data.covariates import Covariates
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.structure import Concept
 from pyro_mmlda.data.weights import TokensPerRow
+from pyro_mmlda.distributions import MixtureMultinomial
 from pyro_mmlda.estimators.dgcca import DCCA, DGCCA
 from pyro_mmlda.estimators.gcca import GCCA
 from pyro_mmlda.estimators.loading import load
 from pyro_mmlda.estimators.mmlda import RSBMMLDA, DeepMMLDA, GibbsMMLDA
 from pyro_mmlda.growth.controller import Growth
+from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.io.mapped import open_mapped, save_mapped
 from pyro_mmlda.io.readers import read_matrix, read_modalities
 from pyro_mmlda.mcmc.kernel import GibbsKernel
 from pyro_mmlda.mcmc.nuts import run_nuts
 from pyro_mmlda.mcmc.sampling import Sampling
+from pyro_mmlda.models.deep import DeepModel
 from pyro_mmlda.models.likelihoods import Likelihood
 from pyro_mmlda.models.priors import Priors
 from pyro_mmlda.posterior.guide_draws import draw_from_guide
@@ -38,11 +42,15 @@ __all__ = [
     "RSBMMLDA",
     "BagOfFeatures",
     "Concept",
+    "Covariates",
+    "DeepGuide",
     "DeepMMLDA",
+    "DeepModel",
     "GibbsKernel",
     "GibbsMMLDA",
     "Growth",
     "Likelihood",
+    "MixtureMultinomial",
     "MultimodalData",
     "Priors",
     "Sampling",

@@ -170,7 +170,7 @@ def test_compare_prefers_the_planted_size(estimator, four_categories):
 
 def scoring(scores):
     """A stand-in for a fit, with these scores of the rows."""
-    schema = SimpleNamespace(kinds={"x": "tokens"})
+    schema = SimpleNamespace(kinds={"x": "tokens"}, encodings={})
     return SimpleNamespace(schema_=schema, score_samples=lambda _: scores)
 
 
@@ -260,7 +260,7 @@ def test_gibbs_and_nuts_agree_on_label_free_quantities():
 
 def test_nuts_samples_a_deep_models_rows(deep, fit_of, X):
     fit, rows = fit_of(deep), MultimodalData(X)[:2]
-    data = fit.nuts(rows, Sampling(1, 25, 15))
+    data = fit.nuts(rows, Sampling(1, 60, 15))
     assert data.sample_stats["diverging"].shape == (1, 15)
     # The chain starts at the guide's answer, so it must be seen to move.
     assert (np.ptp(data.posterior["theta_c0"].values, axis=1) > 0).all()

@@ -122,7 +122,7 @@ def test_a_checkpoint_of_another_fit_is_refused_and_kept(deep, X, tmp_path):
 
 SCRIPT = """
 import os
-from pyro_mmlda import DGCCA, RSBMMLDA, DeepMMLDA, Training
+from pyro_mmlda import DGCCA, RSBMMLDA, Covariates, DeepMMLDA, Training
 from pyro_mmlda.datasets import make_planted
 
 planted, rank = make_planted(201, 4, 4), os.environ.get("RANK", "alone")
@@ -134,6 +134,9 @@ fits = {
 }
 for name, estimator in fits.items():
     estimator.fit(planted.X).save(f"{name}-{rank}")
+covariates = Covariates(["group"], {"m0": ["group"]})
+grouped = DeepMMLDA(planted.concepts, covariates=covariates, device="cpu", random_state=0)
+grouped.fit(planted.X | {"group": planted.labels["topic"] % 2}).save(f"grouped-{rank}")
 """
 
 
@@ -152,6 +155,9 @@ def test_two_processes_agree_with_each_other_and_with_one(tmp_path, monkeypatch)
     X = make_planted(201, 4, 4).X
     for name in "rsb", "unseeded", "dgcca":
         np.testing.assert_equal(load(f"{name}-0").transform(X), load(f"{name}-1").transform(X))
+    effects = [load(f"grouped-{n}").effects_["group"] for n in (1, "alone")]
+    np.testing.assert_allclose(*effects, atol=0.5)
+    assert np.abs(effects[0]).min() > 1
     shared, alone = load("rsb-0"), load("rsb-alone")
     assert shared.n_topics_ == alone.n_topics_ == 4
     np.testing.assert_allclose(shared.components_["m0"], alone.components_["m0"], atol=0.01)

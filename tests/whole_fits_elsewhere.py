@@ -68,3 +68,14 @@ for number, (estimator, use) in enumerate(
         assert batch.rows.device == DEVICE
         for found, wanted in zip(use(estimator), expected, strict=True):
             np.testing.assert_allclose(found, wanted, rtol=0.01, atol=0.01, err_msg=repr(estimator))
+
+X["site"] = ["a", "b", "c"] * 20
+data = pm.MultimodalData(X)
+few, covariates = data[7:11], pm.Covariates(["site"], {"m0": ["site"], "m2": ["site"]})
+tree = concepts | {"pair": pm.Concept(3, children=["c0", "c1"])}
+estimator = pm.DeepMMLDA(tree, covariates=covariates, likelihoods=likelihoods, **options)
+expected = list(of_topics(estimator.set_params(device="cpu").fit(data)))
+with Placing():
+    found = list(of_topics(estimator.set_params(device=DEVICE).fit(data)))
+for pair in zip(found, expected, strict=True):
+    np.testing.assert_allclose(*pair, rtol=0.01, atol=0.01)

@@ -9,7 +9,7 @@ from scipy.optimize import LinearConstraint, minimize
 from scipy.special import softmax
 
 from pyro_mmlda.data.matrices import Array
-from pyro_mmlda.data.multimodal import as_multimodal
+from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.schema import Schema
 
 
@@ -29,8 +29,12 @@ def compare(fits: Mapping[str, Scored], held_out: Any) -> pd.DataFrame:
     data = as_multimodal(held_out)
     if not fits or len(data) < 2:
         raise ValueError(f"compare needs fits and 2 rows, but has {len(fits)} and {len(data)}.")
+    for name, fit in fits.items():
+        if not hasattr(fit, "score_samples") or not hasattr(fit, "schema_"):
+            raise ValueError(f"{name!r} is not a fitted topic model, so it has no likelihood.")
+    data = data.with_covariates({name for fit in fits.values() for name in fit.schema_.encodings})
     _check_comparable(fits, list(data.matrices))
-    scores = pd.DataFrame({name: fit.score_samples(data) for name, fit in fits.items()})
+    scores = pd.DataFrame({name: _scores(fit, data) for name, fit in fits.items()})
     scores = scores[scores.sum().sort_values(ascending=False, kind="stable").index]
     shortfalls = scores.rsub(scores.iloc[:, 0], axis=0)
     columns = {
@@ -44,10 +48,14 @@ def compare(fits: Mapping[str, Scored], held_out: Any) -> pd.DataFrame:
     return pd.DataFrame(columns, index=scores.columns)
 
 
+def _scores(fit: Scored, data: MultimodalData) -> Array:
+    """Each fit gets its own covariates, so that one with them can be ranked against one without."""
+    own = data.select(data.matrices)
+    own.tables = {name: x for name, x in data.tables.items() if name in fit.schema_.encodings}
+    return fit.score_samples(own)
+
+
 def _check_comparable(fits: Mapping[str, Scored], modalities: list[str]) -> None:
-    for name, fit in fits.items():
-        if not hasattr(fit, "score_samples") or not hasattr(fit, "schema_"):
-            raise ValueError(f"{name!r} is not a fitted topic model, so it has no likelihood.")
     for modality in modalities:
         kinds = {name: fit.schema_.kinds.get(modality) for name, fit in fits.items()}
         if lacking := [name for name, kind in kinds.items() if kind is None]:

@@ -13,8 +13,8 @@ from torch import Tensor
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.mcmc.sampling import Draws
+from pyro_mmlda.models.traces import Program, Sites, is_per_row
 from pyro_mmlda.runtime.isolation import in_turn
-from pyro_mmlda.svi.elbo import Program, Sites, is_per_row
 
 Group: TypeAlias = dict[str, Tensor]
 

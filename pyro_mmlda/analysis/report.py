@@ -72,6 +72,7 @@ def write_report(
         *_agreement(fit, data, known),
         *_categories(fit),
         *_topics(fit, data, known.get(TOPIC)),
+        *_prevalence(fit),
         *_training(fit),
     )
     page = _PAGE.format(title=escape(f"{type(fit).__name__} report"), body="\n".join(sections))
@@ -145,6 +146,15 @@ def _topics(fit: Fit, data: MultimodalData, labels: Any) -> Iterator[str]:
         yield "<h2>Links</h2><p>The categories that each one above them brings together.</p>"
     for concept in fit.links_:
         yield _picture(partial(plots.plot_links, fit, concept), f"Links to {concept}", (5.4, 3.8))
+
+
+def _prevalence(fit: Any) -> Iterator[str]:
+    if names := fit.schema_.covariates.prevalence:
+        yield "<h2>Prevalence</h2><p>How a level, or one unit more, shifts the top logits.</p>"
+    for name in names:
+        effects = pd.DataFrame(fit.effects_[name].T.round(3), columns=fit.covariate_columns_[name])
+        yield f"<h3>{escape(name)}</h3>"
+        yield _table(effects.reset_index(names="number", allow_duplicates=True))
 
 
 def _training(fit: Fit) -> Iterator[str]:

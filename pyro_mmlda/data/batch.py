@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,6 +36,8 @@ class Batch:
     rows: Tensor
     """Positions in the data set."""
     n_total: int
+    covariates: dict[str, Tensor] = field(default_factory=dict)
+    """By their own names, (rows, columns): numbers as given, and an indicator for each level."""
 
     def __len__(self) -> int:
         return self.rows.shape[0]
@@ -52,8 +54,8 @@ class Batch:
         def others(entries: Mapping[str, Any]) -> dict[str, Any]:
             return {name: entry for name, entry in entries.items() if name != modality}
 
-        fields = "values", "observed", "totals", "weights"
-        kept: dict[str, Any] = {field: others(getattr(self, field)) for field in fields}
+        parts = "values", "observed", "totals", "weights"
+        kept: dict[str, Any] = {part: others(getattr(self, part)) for part in parts}
         return replace(self, **kept)
 
     def unweighted(self) -> "Batch":
@@ -107,7 +109,10 @@ class Batcher:
             observed[name] = torch.from_numpy(self.data.observed[name][positions])
             totals[name] = as_tensor(total, self.dtype)
             weights[name] = self._weight(name, total)
-        batch = Batch(values, observed, totals, weights, torch.from_numpy(positions), len(self))
+        tables = {name: table.iloc[rows] for name, table in self.data.tables.items()}
+        covariates = _encoded(self.schema, tables, len(positions), self.dtype)
+        numbers = torch.from_numpy(positions)
+        batch = Batch(values, observed, totals, weights, numbers, len(self), covariates)
         return batch.to(self.device)
 
     def whole(self) -> Batch:
@@ -136,11 +141,25 @@ class Batcher:
         return self.sparse and self.schema.kinds[name] == "tokens"
 
 
-def blank_batch(schema: Schema, n_rows: int, like: Tensor) -> Batch:
+def blank_batch(schema: Schema, n_rows: int, like: Tensor, tables: Mapping[str, Any]) -> Batch:
     """Rows of length 1 that have no values yet, with the type and on the device of `like`."""
     ones, rows = like.new_ones(n_rows), torch.arange(n_rows, device=like.device)
     observed, totals = dict.fromkeys(schema.kinds, ones.bool()), dict.fromkeys(schema.kinds, ones)
-    return Batch({}, observed, totals, dict.fromkeys(schema.kinds, 1.0), rows, n_rows)
+    covariates = {n: x.to(like) for n, x in _encoded(schema, tables, n_rows, like.dtype).items()}
+    return Batch({}, observed, totals, dict.fromkeys(schema.kinds, 1.0), rows, n_rows, covariates)
+
+
+def _encoded(
+    schema: Schema, tables: Mapping[str, Any], n_rows: int, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """A covariate that is not given has its training mean."""
+    return {
+        name: as_tensor(
+            code.encode(tables[name]) if name in tables else np.tile(code.centre, (n_rows, 1)),
+            dtype,
+        )
+        for name, code in schema.encodings.items()
+    }
 
 
 def inference_rows(dense_width: int) -> int:

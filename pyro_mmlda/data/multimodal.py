@@ -3,19 +3,23 @@
 import copy
 import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.util import hash_pandas_object
 from scipy import sparse
 
 from pyro_mmlda.data.checks import check_name
-from pyro_mmlda.data.labels import shared_index
+from pyro_mmlda.data.covariates import Table, as_table
+from pyro_mmlda.data.labels import index_of, shared_index
 from pyro_mmlda.data.matrices import (
     Array,
     Matrix,
     as_matrix,
+    dense,
+    flat,
     is_finite,
     is_sequence,
     refuse_values,
@@ -41,6 +45,8 @@ class MultimodalData:
     matrices: dict[str, Matrix]
     """Finite values, with zeros in the missing rows."""
     observed: dict[str, Array]
+    tables: dict[str, Table]
+    """The covariates. Until a model names them, those that are matrices count as modalities."""
     index: pd.Index | None
     columns: dict[str, pd.Index]
 
@@ -49,19 +55,29 @@ class MultimodalData:
         masks = dict(observed or {})
         for name in masks:
             check_name("modality in observed", name, sources)
-        self.matrices = {name: as_matrix(name, source) for name, source in sources.items()}
-        _check_row_counts(self.matrices)
-        frames = {name: x for name, x in sources.items() if isinstance(x, pd.DataFrame)}
-        self.columns = {name: frame.columns for name, frame in frames.items()}
+        tables = {name: as_table(source) for name, source in sources.items() if name not in masks}
+        self.tables = {name: table for name, table in tables.items() if table is not None}
+        if len(self.tables) == len(sources):
+            self.tables = {}  # Then they were meant as modalities, and are refused as such.
+        self.matrices = {n: as_matrix(n, x) for n, x in sources.items() if n not in self.tables}
+        _check_row_counts(self.matrices, self.tables)
+        self.columns = {
+            n: sources[n].columns for n in self.matrices if isinstance(sources[n], pd.DataFrame)
+        }
         self.index = shared_index(
-            {f"modality {name!r}": frame.index for name, frame in frames.items()}
-            | {f"observed[{n!r}]": m.index for n, m in masks.items() if isinstance(m, pd.Series)}
+            {
+                f"modality {name!r}": index_of(source)
+                for name, source in sources.items()
+                if name in self.matrices
+            }
+            | {f"covariate {name!r}": index_of(sources[name]) for name in self.tables}
+            | {f"observed[{name!r}]": index_of(mask) for name, mask in masks.items()}
         )
         self.observed = {}
         for name, matrix in self.matrices.items():
             self.matrices[name], self.observed[name] = _clear_missing(name, matrix, masks.get(name))
         if isinstance(X, MultimodalData):
-            self.index, self.columns = X.index, dict(X.columns)
+            self.index, self.columns, self.tables = X.index, dict(X.columns), dict(X.tables)
             self.observed = {name: self.observed[name] & X.observed[name] for name in sources}
 
     def __len__(self) -> int:
@@ -78,6 +94,7 @@ class MultimodalData:
         part = copy.copy(self)
         part.matrices = {name: matrix[rows] for name, matrix in self.matrices.items()}
         part.observed = {name: mask[rows] for name, mask in self.observed.items()}
+        part.tables = {name: table.iloc[rows] for name, table in self.tables.items()}
         part.index = None if self.index is None else self.index[rows]
         return part
 
@@ -92,14 +109,30 @@ class MultimodalData:
         return np.atleast_1d(np.arange(len(self))[rows])
 
     def select(self, modalities: Iterable[str]) -> "MultimodalData":
-        """The same rows with only some modalities."""
-        names = list(modalities)
+        """The same rows with only some modalities, and with their covariates."""
+        names = [name for name in modalities if name not in self.tables]
         for name in names:
             check_name("modality", name, self.matrices)
         part = copy.copy(self)
         part.matrices = {name: self.matrices[name] for name in names}
         part.observed = {name: self.observed[name] for name in names}
         part.columns = {name: self.columns[name] for name in names if name in self.columns}
+        return part
+
+    def with_covariates(self, names: Collection[str]) -> "MultimodalData":
+        """The same data, in which these entries and no others are covariates."""
+        for name in self.tables.keys() - names:
+            refuse_as_modality(name, self.tables[name])
+        moved = [name for name in names if name in self.matrices]
+        part = self.select(name for name in self.matrices if name not in moved)
+        part.tables = dict(self.tables)
+        for name in moved:
+            values = np.where(
+                self.observed[name][:, None], dense(flat(self.matrices[name])), np.nan
+            )
+            part.tables[name] = pd.DataFrame(values, columns=self.columns.get(name))
+        if not part.matrices:
+            raise ValueError(f"X has only covariates, {list(part.tables)}. Add a modality.")
         return part
 
     def has_any(self) -> Array:
@@ -114,6 +147,10 @@ class MultimodalData:
             entries.sum_duplicates()
             entries.eliminate_zeros()
             fingerprint.update(name.encode() + np.stack([*entries.coords, entries.data]).tobytes())
+        for name, table in sorted(self.tables.items()):
+            fingerprint.update(
+                name.encode() + hash_pandas_object(table, False).to_numpy().tobytes()
+            )
         return fingerprint.hexdigest()
 
     def __repr__(self) -> str:
@@ -146,13 +183,28 @@ def _is_matrix(first: Any) -> bool:
     )
 
 
-def _check_row_counts(matrices: Mapping[str, Matrix]) -> None:
+def refuse_as_modality(name: str, table: Table) -> None:
+    try:
+        as_matrix(name, table)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} If it is a covariate, name it in the covariates of a model that takes them."
+        ) from None
+
+
+def _check_row_counts(matrices: Mapping[str, Matrix], tables: Mapping[str, Table]) -> None:
     counts = {name: matrix.shape[0] for name, matrix in matrices.items()}
     if len(set(counts.values())) > 1:
         raise ValueError(
             f"The modalities have unequal row counts: {counts}. Each needs one row per sample; "
             "fill a row with NaN where a modality is missing."
         )
+    for name, table in tables.items():
+        if len(table) not in counts.values():
+            raise ValueError(
+                f"{name!r} has shape {table.shape}, but the modalities have {max(counts.values())} "
+                "rows. A covariate needs a value for each, and a single row needs reshape(1, -1)."
+            )
 
 
 def _clear_missing(name: str, matrix: Matrix, mask: Any) -> tuple[Matrix, Array]:

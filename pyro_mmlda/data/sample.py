@@ -44,15 +44,21 @@ def collect(data: MultimodalData, rows: Array) -> MultimodalData:
     sample = data.select(data.matrices)
     sample.matrices = {name: _stack([part[name] for part in parts]) for name in data.matrices}
     sample.observed = {name: mask[rows] for name, mask in data.observed.items()}
+    sample.tables = {name: table.iloc[rows] for name, table in data.tables.items()}
     sample.index = None
     return sample
 
 
+def fingerprint(data: MultimodalData) -> str:
+    """Of the number of rows and a few of them, which is enough to tell data sets apart."""
+    rows = np.arange(0, len(data), max(1, len(data) // _COMPARED_ROWS))
+    return f"{len(data)} {len(data) and data[rows].digest()}"
+
+
 def check_same_everywhere(data: MultimodalData) -> None:
-    """Compare a few rows across processes. Given a part each, they would drop most of the data."""
+    """Given a part of the rows each, the processes would drop most of the data."""
     if processes.are_together():
-        rows = np.arange(0, len(data), max(1, len(data) // _COMPARED_ROWS))
-        processes.require_same((len(data), len(data) and data[rows].digest()))
+        processes.require_same(fingerprint(data))
 
 
 def _stack(parts: list[Matrix]) -> Matrix:

@@ -1,13 +1,14 @@
 """What a fit expects of its input."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from pyro_mmlda.data.checks import check_name
+from pyro_mmlda.data.covariates import Covariates, Encoding, Table
 from pyro_mmlda.data.labels import column_order
 from pyro_mmlda.data.matrices import Matrix, dense, refuse_values, row_totals, value_range
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
@@ -25,18 +26,29 @@ class Schema:
     kinds: dict[str, Kind]
     shapes: dict[str, list[int]]
     columns: dict[str, list[str]]
+    covariates: Covariates = field(default_factory=Covariates)
+    encodings: dict[str, Encoding] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, data: MultimodalData, kinds: Mapping[str, Kind]) -> "Schema":
+    def of(
+        cls, data: MultimodalData, kinds: Mapping[str, Kind], covariates: Covariates | None = None
+    ) -> "Schema":
+        covariates = covariates or Covariates()
+        data = data.with_covariates(covariates.names())
         return cls(
             dict(kinds),
             {name: list(data.matrices[name].shape[1:]) for name in kinds},
             {name: [str(label) for label in labels] for name, labels in data.columns.items()},
+            covariates,
+            {name: Encoding.of(name, data.tables[name]) for name in covariates.names()},
         )
 
     def check(self, X: Any) -> MultimodalData:
         """Check `X`, which may lack modalities, and put it in the order of the fit."""
         data = as_multimodal(X)
+        if data.tables or self.encodings:
+            data = data.with_covariates(self.encodings)
+            data.tables = self.check_covariates(data.tables, data.matrices)
         for name in data.matrices:
             check_name("modality", name, self.kinds)
         if not len(data):
@@ -51,6 +63,25 @@ class Schema:
             if name in self.columns and name in data.columns:
                 self._align_columns(name, data)
         return data
+
+    def check_covariates(
+        self, tables: Mapping[str, Table], modalities: Collection[str]
+    ) -> dict[str, Table]:
+        """Check them, and that none is lacking which these modalities depend on."""
+        if lacking := [
+            name for name in self.covariates.needed_for(modalities) if name not in tables
+        ]:
+            raise ValueError(f"X lacks the covariate {lacking[0]!r}, which the model uses. Add it.")
+        return {name: self.encodings[name].check(name, table) for name, table in tables.items()}
+
+    def some_covariates(self, given: Mapping[str, Any], n_rows: int) -> dict[str, Table]:
+        """Check covariates that come without modalities, and need not be all."""
+        for name in given:
+            check_name("covariate", name, self.encodings)
+        # Beside a stand-in for a modality, they are converted and counted as in any X.
+        data = MultimodalData({next(iter(self.kinds)): np.zeros((n_rows, 1)), **given})
+        tables = data.with_covariates(given).tables
+        return {name: self.encodings[name].check(name, table) for name, table in tables.items()}
 
     def check_training(self, X: Any) -> MultimodalData:
         """Check `X`, and that there is something to learn from in every modality."""

@@ -1,5 +1,6 @@
 """Multinomials whose probabilities are factorised, and whose rows have their own totals."""
 
+import copy
 from typing import Any, ClassVar
 
 import numpy as np
@@ -49,7 +50,10 @@ class FactorisedMultinomial(TorchDistribution):
     def expand(self, batch_shape: Any, _instance: Any = None) -> "FactorisedMultinomial":
         if tuple(batch_shape) == self.batch_shape:
             return self
-        return type(self)(self.proportions.expand(*batch_shape, -1), self.components, self.totals)
+        expanded = copy.copy(self)
+        expanded.proportions = self.proportions.expand(*batch_shape, -1)
+        expanded._batch_shape = torch.Size(batch_shape)
+        return expanded
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         # PyTorch has no sampler for unequal totals, and its cost grows with the total.
@@ -80,7 +84,26 @@ class MixtureMultinomial(FactorisedMultinomial):
         if isinstance(value, SparseRows):
             proportions = self.proportions.expand(value.shape[0], -1)
             return mixture_log_kernel(value, proportions, self.components)
-        return (value * (self.probs + SMALLEST_PROBABILITY).log()).sum(-1)
+        return (value * (self._combine() + SMALLEST_PROBABILITY).log()).sum(-1)
+
+
+class ShiftedMixture(MixtureMultinomial):
+    """A mixture in which each row adds its own (features,) `shift` to every component's logits."""
+
+    def __init__(
+        self, proportions: Tensor, components: Tensor, totals: Tensor | float, shift: Tensor
+    ) -> None:
+        self.shift = shift - shift.detach().amax(-1, keepdim=True)
+        self.gains = self.shift.exp()
+        # Normalising the shifted components is the same as dividing the proportions.
+        super().__init__(proportions / (self.gains @ components.T), components, totals)
+
+    @property
+    def probs(self) -> Tensor:
+        return self._combine() * self.gains
+
+    def log_kernel(self, value: Values) -> Tensor:
+        return super().log_kernel(value) + (value.to_dense() * self.shift).sum(-1)
 
 
 class ProductMultinomial(FactorisedMultinomial):
@@ -95,6 +118,22 @@ class ProductMultinomial(FactorisedMultinomial):
             scores = (self.proportions * matmul(value, self.components.T)).sum(-1)
             return scores - row_sums(value, value.values) * self._combine().logsumexp(-1)
         return (value * self._combine().log_softmax(-1)).sum(-1)
+
+
+class ShiftedProduct(ProductMultinomial):
+    """A product in which each row adds its own (features,) `shift` to the logits."""
+
+    def __init__(
+        self, proportions: Tensor, components: Tensor, totals: Tensor | float, shift: Tensor
+    ) -> None:
+        self.shift = shift
+        super().__init__(proportions, components, totals)
+
+    def log_kernel(self, value: Values) -> Tensor:
+        return super().log_kernel(value.to_dense())
+
+    def _combine(self) -> Tensor:
+        return super()._combine() + self.shift
 
 
 def log_coefficient(counts: Values) -> Tensor:

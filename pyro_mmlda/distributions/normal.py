@@ -63,3 +63,36 @@ class _KL(torch.autograd.Function):
         gap, ratio, excess, p_scale = ctx.saved_tensors
         unit = gradient[..., None] / p_scale
         return unit * gap, unit * (ratio - ratio.reciprocal()), -unit * excess
+
+
+class Shifted(TorchDistribution):
+    """Any distribution over vectors, moved by `shift`."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = constraints.real_vector
+    has_rsample = True
+
+    def __init__(self, base: TorchDistribution, shift: Tensor) -> None:
+        shape = torch.broadcast_shapes(base.batch_shape, shift.shape[:-1])
+        self.base, self.shift = base.expand(shape), shift
+        super().__init__(shape, base.event_shape, validate_args=False)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.base.mean + self.shift
+
+    @property
+    def variance(self) -> Tensor:
+        return self.base.variance
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self.base(sample_shape) + self.shift
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.base.log_prob(value - self.shift)
+
+
+def shifted(base: TorchDistribution, shift: Tensor) -> TorchDistribution:
+    if isinstance(base, DiagonalNormal):
+        return DiagonalNormal(base.loc + shift, base.scale)  # This keeps the KL in closed form.
+    return Shifted(base, shift)

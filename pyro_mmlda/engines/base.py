@@ -15,7 +15,7 @@ from pyro_mmlda.distributions.multinomial import FactorisedMultinomial
 from pyro_mmlda.mcmc.sampling import Draws, Sampling
 from pyro_mmlda.models.graph import Proportions
 from pyro_mmlda.models.priors import Concentrations, Priors
-from pyro_mmlda.svi.elbo import Program
+from pyro_mmlda.models.traces import Program
 from pyro_mmlda.svi.loop import Checkpoint
 from pyro_mmlda.svi.training import Record
 
@@ -107,13 +107,13 @@ class Engine(nn.Module):
         """A copy in double precision."""
         return copy.deepcopy(self).double().requires_grad_(False)
 
-    def blank_batch(self, n_rows: int) -> Batch:
-        return blank_batch(self.schema, n_rows, self.model.origin)
+    def blank_batch(self, n_rows: int, covariates: Mapping[str, Any] | None = None) -> Batch:
+        return blank_batch(self.schema, n_rows, self.model.origin, covariates or {})
 
     @torch.no_grad()
     def spread(self, node: str, theta: Tensor) -> Proportions:
         """The typical proportions of all that lies below a node's."""
-        with self.at_fit(self.blank_batch(len(theta))):
+        with self.at_fit(self.blank_batch(theta.shape[-2])):
             return self.model.spread({node: theta})
 
     @torch.no_grad()

@@ -27,9 +27,9 @@ from pyro_mmlda.models.dirichlet import DirichletModel
 from pyro_mmlda.models.graph import Proportions
 from pyro_mmlda.models.named import NamedTensors
 from pyro_mmlda.models.priors import Concentrations, Priors
+from pyro_mmlda.models.traces import Program
 from pyro_mmlda.posterior import fold_in
 from pyro_mmlda.start.memberships import Start, cluster_topics, link_frequencies
-from pyro_mmlda.svi.elbo import Program
 from pyro_mmlda.svi.training import Record
 
 

@@ -54,7 +54,7 @@ class FixedSizes:
         self.add_blank_topics(engine)
         topics = cluster_topics(_roots(engine, members), start.structure.sizes[TOPICS])
         stages.start_link(engine.guide, TOPICS, {**members, TOPICS: topics})
-        engine.to(start.sample.device).eval()
+        engine.complete(start.some_rows())
 
     def add_blank_topics(self, engine: AmortizedEngine) -> None:
         model = engine.model
@@ -96,7 +96,7 @@ class GrowingSizes(FixedSizes):
                 model.nodes[TOPICS] = StickLink(n_latents, model.structure, model.priors)
             stages.start_link(engine.guide, TOPICS, {**members, TOPICS: partition.members})
             _note_slots(engine)
-            engine.to(start.sample.device).eval()
+            engine.complete(start.some_rows())
 
         def elbo(partition: Partition) -> float:
             assert run is not None

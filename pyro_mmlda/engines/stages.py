@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import pyro
 import torch
@@ -13,6 +14,7 @@ from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.models.calls import rows_plate
 from pyro_mmlda.posterior.proportions import proportions_from
+from pyro_mmlda.start.batch_effects import least_squares
 from pyro_mmlda.start.memberships import Start, link_frequencies
 from pyro_mmlda.svi.loop import SVILoop
 from pyro_mmlda.svi.training import Training
@@ -24,22 +26,33 @@ _TEACHING_BATCH = 128
 class _Lesson(nn.Module):
     """A model whose only term is an encoder's agreement with the start's clusters."""
 
-    def __init__(self, modality: str, encoder: nn.Module, members: Tensor) -> None:
+    def __init__(self, guide: DeepGuide, modality: str, members: Tensor) -> None:
         super().__init__()
-        self.modality, self.encoder, self.members = modality, encoder, members
+        self.encoder, self.correction = guide.encoders[modality], guide.corrections.get(modality)
+        self.votes, self.members = partial(guide.votes, modality), members
 
     def forward(self, batch: Batch) -> None:
-        log_shares = self.encoder(batch.values[self.modality]).log_softmax(-1)
-        members = self.members[batch.rows]
+        log_shares, members = self.votes(batch).log_softmax(-1), self.members[batch.rows]
         targets = 0.9 * members + 0.1 * members.mean(1, keepdim=True)
         with rows_plate(batch):
             pyro.factor("agreement", (targets * log_shares).sum(-1))
 
 
-def teach_encoder(modality: str, encoder: nn.Module, start: Start) -> None:
+@torch.no_grad()
+def start_correction(guide: DeepGuide, modality: str, start: Start) -> None:
+    """Cancel the part of an encoder's votes that follows covariates within the start's clusters."""
+    correction, batches = guide.corrections[modality], list(start.sample.in_order(1024))
+    votes = torch.cat([guide.votes(modality, batch).cpu() for batch in batches])
+    design = torch.cat([correction.design(batch).cpu() for batch in batches])[:, :-1]
+    members, seen = start.members_of(modality), start.batch.observed[modality]
+    slopes = least_squares(torch.cat([design, members], 1)[seen]) @ votes[seen]
+    correction.weight[:-1] += slopes[: design.shape[1]].to(correction.weight)
+
+
+def teach_encoder(guide: DeepGuide, modality: str, start: Start) -> None:
     """Bring a user's encoder to the start, where the built-in ones begin by construction."""
     sampled = replace(start.sample, data=start.sample.data.select([modality]))
-    lesson = _Lesson(modality, encoder, start.members_of(modality).to(sampled.device))
+    lesson = _Lesson(guide, modality, start.members_of(modality).to(sampled.device))
     loop = SVILoop(lesson, lambda _: None, Training(progress=False))
     loop.run_steps(Epochs(sampled, _TEACHING_BATCH), _TEACHING_STEPS, "teaching")
     if loop.stopped:

@@ -12,6 +12,7 @@ from pyro_mmlda.data.batch import Batcher, inference_rows
 from pyro_mmlda.data.checks import refuse_unused
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.data.sample import fingerprint
 from pyro_mmlda.data.schema import Kind, Schema
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.engines import stages
@@ -23,9 +24,11 @@ from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.guides.encoders import CountEncoder, RealEncoder, UserEncoder
 from pyro_mmlda.models.categories import Categories
 from pyro_mmlda.models.deep import DeepModel
+from pyro_mmlda.models.effects import ContentEffects
 from pyro_mmlda.models.likelihoods import LikelihoodsOption, resolve_likelihoods
 from pyro_mmlda.models.named import check_encoders
 from pyro_mmlda.models.priors import Concentrations, Priors
+from pyro_mmlda.start.batch_effects import content_effects
 from pyro_mmlda.start.memberships import CLASSES_ANCHOR, Start
 from pyro_mmlda.svi.loop import DEFAULTS, SVILoop
 from pyro_mmlda.svi.training import Record, Training
@@ -33,6 +36,8 @@ from pyro_mmlda.svi.training import Record, Training
 _MAX_TRAINING_ROWS, _MAX_TRAINING_ENTRIES = 16_384, 2_000_000
 _PRETRAINING_STEPS, _PARTIAL_STEPS = 20, 30
 _HIDING = 0.1
+_VARIANT_STOPPING = {"patience": 50, "tolerance": 0.02}
+"""What a variant adds is not at the start, as all else is, and may gain little in each step."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +75,10 @@ class VariationalFitter:
     def fit(self, problem: Problem) -> tuple[AmortizedEngine, list[Record]]:
         sizing, has_topics = self._sizing(), bool(problem.structure.n_topics)
         engine, start = self._start_concepts(problem, sizing)
-        traceable, guide = engine.is_built_in(), engine.guide
-        loop = SVILoop(engine.model, guide, self.training, traceable, problem.checkpoint)
+        training, guide = self.training, engine.guide
+        if guide.follows or self.model_class is not DeepModel:
+            training = training.with_defaults(**_VARIANT_STOPPING)
+        loop = SVILoop(engine.model, guide, training, engine.is_built_in(), problem.checkpoint)
         loop.history = sizing.history
         epochs = self._epochs(engine, problem.rows)
         held_out = None if problem.validation is None else self._epochs(engine, problem.validation)
@@ -83,6 +90,8 @@ class VariationalFitter:
             sizing.add_topics(engine, start, stages.current_members(guide, start), (loop, epochs))
         loop.converge(epochs, held_out)
         sizing.finish(engine, start, (loop, epochs))
+        if guide.follows:
+            engine.facts["fingerprint"] = fingerprint(problem.rows.data)
         return engine, loop.history
 
     def blank(
@@ -90,11 +99,14 @@ class VariationalFitter:
     ) -> AmortizedEngine:
         widths, size = structure.widths, structure.total_categories
         categories = {name: Categories.blank(size(name), width) for name, width in widths.items()}
-        engine = self._create(schema, structure, priors, categories)
+        effects = {
+            m: content_effects(m, schema) for m in widths if schema.covariates.content.get(m)
+        }
+        engine = self._create(schema, structure, priors, categories, effects)
         engine.facts = facts
         if structure.n_topics:
             self._sizing().add_blank_topics(engine)
-        return engine
+        return engine.complete(engine.empty_rows(2))
 
     def learn_more(
         self,
@@ -110,6 +122,7 @@ class VariationalFitter:
         """
         self._check_training(engine.model.structure)
         engine.guide.hiding = self._hiding()
+        engine.facts.pop("fingerprint", None)
         for name, (sizes, length) in earlier.items():
             engine.model.likelihoods[name].remember(engine.model.origin.new_tensor(sizes), length)
         # The networks and links have no such prior, so a lower rate keeps what they know.
@@ -130,13 +143,15 @@ class VariationalFitter:
             priors = priors.with_anchors(start.anchors())
         structure = start.structure
         categories = {name: start.categories(name, priors) for name in structure.widths}
-        engine = self._create(problem.rows.schema, structure, priors, categories)
+        engine = self._create(problem.rows.schema, structure, priors, categories, start.effects)
         for concept in dict.fromkeys(structure.parent_concepts.values()):
             stages.start_link(engine.guide, concept, start.members)
         engine.to(problem.rows.device).eval()
+        for name, _ in engine.guide.corrections.items():
+            stages.start_correction(engine.guide, name, start)
         for name in self.encoders:
-            stages.teach_encoder(name, engine.guide.encoders[name], start)
-        return engine, start
+            stages.teach_encoder(engine.guide, name, start)
+        return engine.complete(start.some_rows()), start
 
     def _create(
         self,
@@ -144,10 +159,13 @@ class VariationalFitter:
         structure: Structure,
         priors: Concentrations,
         categories: Mapping[str, Categories],
+        effects: Mapping[str, ContentEffects],
     ) -> AmortizedEngine:
         """The model and the guide, as yet without topics."""
         likelihoods = resolve_likelihoods(self.likelihoods, categories)
         for name, likelihood in likelihoods.items():
+            likelihood.modality = name
+            likelihood.content_effects = copy.deepcopy(effects.get(name))
             likelihood.setup(categories[name])
         model = self.model_class(structure, priors, likelihoods)
         encoders = {name: self._encoder(name, schema, found) for name, found in categories.items()}

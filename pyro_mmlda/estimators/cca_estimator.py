@@ -131,7 +131,7 @@ class CCAEstimator(Estimator):
 
     def _prepare(self, X: Any) -> MultimodalData:
         """Check the options against the training data, and create the modules."""
-        data = as_multimodal(X)
+        data = as_multimodal(X).with_covariates(())
         positive_integer("n_components", self.n_components)
         self.weights_ = _positive_weights(self.weights or {}, list(data.matrices))
         self.schema_ = Schema.of(data, dict.fromkeys(data.matrices, "real"))

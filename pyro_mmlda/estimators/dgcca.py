@@ -31,7 +31,7 @@ from pyro_mmlda.estimators.base import reads_fit
 from pyro_mmlda.estimators.cca_estimator import CCAEstimator
 from pyro_mmlda.models.named import check_encoders
 from pyro_mmlda.models.registered import Registered
-from pyro_mmlda.svi.elbo import Program
+from pyro_mmlda.models.traces import Program
 from pyro_mmlda.svi.loop import SVILoop
 from pyro_mmlda.svi.training import Training
 

@@ -65,6 +65,8 @@ def load(
     # With `into`, an error here is more likely in the user's own code than in the file.
     with loaded._isolated(), refusing_damage(path, "model") if into is None else nullcontext():
         loaded._assemble()
+    if prefix := description.get("unsaved"):
+        tensors |= {n: x for n, x in loaded.modules_.state_dict().items() if n.startswith(prefix)}
     try:
         loaded.modules_.load_state_dict(tensors)
     except RuntimeError as error:

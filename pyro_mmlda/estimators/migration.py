@@ -29,6 +29,8 @@ def from_format_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> No
     if training and parameters["priors"].anchor is None:
         anchors = {name: _anchor(name, facts, tensors) for name in facts["structure_"].widths}
         facts["priors_"] = facts["priors_"].with_anchors(anchors)
+    # A latent that a variant drew inside a prior had that prior as its guide, as a new one does.
+    description["unsaved"] = "guide.added."
     facts["engine_facts_"] = facts.get("slots_", {})
     if "draw_shape_" in facts:
         facts["engine_facts_"] = {

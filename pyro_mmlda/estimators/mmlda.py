@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from pyro_mmlda.data import processes
+from pyro_mmlda.data.covariates import Covariates
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.sample import check_same_everywhere
 from pyro_mmlda.data.structure import Concept
@@ -51,6 +52,7 @@ class DeepMMLDA(TopicEstimator):
         concepts: Mapping[str, Concept] | int,
         n_topics: int | None = None,
         *,
+        covariates: Covariates | None = None,
         likelihoods: LikelihoodsOption = None,
         encoders: Mapping[str, nn.Module] | None = None,
         weights: WeightsOption = "auto",
@@ -61,6 +63,7 @@ class DeepMMLDA(TopicEstimator):
     ) -> None:
         self.concepts = concepts
         self.n_topics = n_topics
+        self.covariates = covariates
         self.likelihoods = likelihoods
         self.encoders = encoders
         self.weights = weights
@@ -72,6 +75,22 @@ class DeepMMLDA(TopicEstimator):
     @property
     def guide_(self) -> DeepGuide:
         return self.modules_.guide
+
+    @property
+    @reads_fit
+    def effects_(self) -> dict[Any, Array]:
+        """For each covariate of prevalence, (columns, topics): the shift of the top level's logits.
+
+        Those of content are under `(covariate, modality)`, as (columns, features).
+        """
+        self._check_fitted()
+        effects = self.model_.effects_per_unit()
+        return {key: x.numpy(force=True).astype(float) for key, x in effects.items()}
+
+    @property
+    def covariate_columns_(self) -> dict[str, list[str]]:
+        """For each covariate, the names of its columns, such as "donor=A" for a level."""
+        return {name: encoding.names() for name, encoding in self.schema_.encodings.items()}
 
     @in_turn()
     @processes.together()
@@ -89,7 +108,8 @@ class DeepMMLDA(TopicEstimator):
         with isolated(resolve_seed([self.seed_, self.n_rows_]), self.device_), self._stoppable():
             check_same_everywhere(data := self._further_rows(X))
             new = copy.copy(self)
-            new.modules_, new.n_rows_ = copy.deepcopy(self.modules_), self.n_rows_ + len(data)
+            new._hold(copy.deepcopy(self.modules_))
+            new.n_rows_ += len(data)
             earlier = {name: self._rows_behind(name) for name in self.structure_.widths}
             share, rows = len(data) / new.n_rows_, self._batcher(data)
             records = self._fitter().learn_more(new.modules_, rows, earlier, share, self.history_)
@@ -137,6 +157,7 @@ class RSBMMLDA(DeepMMLDA):
         concepts: Mapping[str, Concept] | int | Literal["auto"],
         *,
         growth: Growth = Growth(),
+        covariates: Covariates | None = None,
         likelihoods: LikelihoodsOption = None,
         encoders: Mapping[str, nn.Module] | None = None,
         weights: WeightsOption = "auto",
@@ -147,6 +168,7 @@ class RSBMMLDA(DeepMMLDA):
     ) -> None:
         self.concepts = concepts
         self.growth = growth
+        self.covariates = covariates
         self.likelihoods = likelihoods
         self.encoders = encoders
         self.weights = weights

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from pyro_mmlda.data.covariates import Covariates, Encoding
 from pyro_mmlda.data.outliers import Usual, UsualCounts, UsualReals
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import Concept, Structure
@@ -26,6 +27,8 @@ _RECORDS = {
     for record in (
         Concentrations,
         Concept,
+        Covariates,
+        Encoding,
         Growth,
         Priors,
         Sampling,

@@ -26,7 +26,7 @@ from pyro_mmlda.estimators.exports import choose_groups, export_rows
 from pyro_mmlda.estimators.topic_fit import TopicFit
 from pyro_mmlda.mcmc.sampling import Sampling
 from pyro_mmlda.models import sites
-from pyro_mmlda.svi.elbo import Program
+from pyro_mmlda.models.traces import Program
 
 _MAX_FLOAT32_TOKENS = 1e5
 """A log-likelihood is the small difference of two terms that grow with a row's length."""
@@ -60,6 +60,7 @@ class TopicEstimator(TopicFit):
         owners = self.structure_.owners(modality)
         if concept is not None:
             check_name(f"concept of modality {modality!r}", concept, owners)
+        self.schema_.check_covariates(data.tables, [modality])
 
         def predict(batch: Batch) -> Tensor:
             draws = engine.draws(batch.without(modality))
@@ -127,10 +128,20 @@ class TopicEstimator(TopicFit):
         return float(np.exp(-self._map(given, complete).sum() / n_tokens))
 
     @reads_fit
-    def sample(self, n_rows: int = 1, random_state: Any = None) -> dict[str, Array]:
-        """New rows from the fitted model, each as long as a training row was on average."""
+    def sample(
+        self,
+        n_rows: int = 1,
+        random_state: Any = None,
+        *,
+        covariates: Mapping[str, Any] | None = None,
+    ) -> dict[str, Array]:
+        """New rows from the fitted model, each as long as a training row was on average.
+
+        `covariates` has their values for these rows. Any that it lacks has its training mean.
+        """
         self._check_fitted()
-        batch = self.modules_.blank_batch(positive_integer("n_rows", n_rows))
+        tables = self.schema_.some_covariates(covariates or {}, positive_integer("n_rows", n_rows))
+        batch = self.modules_.blank_batch(n_rows, tables)
         totals = {name: length * batch.totals[name] for name, length in self.row_lengths_.items()}
         with self._isolated_draws(random_state), torch.no_grad():
             model = poutine.condition(self.model_, self.modules_.draw_shared())

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyro_mmlda.data import processes
 from pyro_mmlda.data.batch import Batch, Batcher, inference_rows
+from pyro_mmlda.data.covariates import Covariates
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.outliers import Usual
@@ -82,10 +83,15 @@ class TopicFit(Estimator):
     def _pose(self, X: Any) -> Problem:
         """Check the options against the training data, and settle the facts that follow."""
         data, fitter = as_multimodal(X), self._fitter()
+        covariates = getattr(self, "covariates", None) or Covariates()
+        if not isinstance(covariates, Covariates):
+            raise TypeError(f"covariates must be Covariates(...), not {covariates!r}.")
+        covariates.check([*data.matrices, *data.tables])
+        data = data.with_covariates(covariates.names())
         widths = {name: int(np.prod(matrix.shape[1:])) for name, matrix in data.matrices.items()}
         structure = fitter.structure(self.concepts, getattr(self, "n_topics", None), widths)
         priors = Concentrations.resolve(self.priors, fitter.default_priors, structure)
-        self.schema_ = Schema.of(data, fitter.kinds(structure.widths))
+        self.schema_ = Schema.of(data, fitter.kinds(structure.widths), covariates)
         data = self.schema_.check_training(data)
         self.n_rows_ = len(data)
         # Without weights the user asks for the exact posterior, wild rows and all.

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from functools import reduce
+from contextlib import nullcontext
+from functools import partial, reduce
 from typing import Any
 
 import pyro
@@ -11,12 +12,16 @@ from torch import Tensor, nn
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.structure import Structure
+from pyro_mmlda.guides.added import automatic_guide
 from pyro_mmlda.guides.evidence import ConceptEvidence, Evidence, ParentEvidence
+from pyro_mmlda.guides.following import Following, Noting
 from pyro_mmlda.models import sites
-from pyro_mmlda.models.calls import calling, rows_plate
+from pyro_mmlda.models.calls import calling, current_call, rows_plate
 from pyro_mmlda.models.deep import DeepModel
+from pyro_mmlda.models.effects import Effects
 from pyro_mmlda.models.graph import Proportions
 from pyro_mmlda.models.named import Named
+from pyro_mmlda.models.traces import latent_sites
 
 
 class DeepGuide(nn.Module):
@@ -42,6 +47,15 @@ class DeepGuide(nn.Module):
         self.concepts = Named(
             {c: ConceptEvidence(len(names), structure.sizes[c]) for c, names in members.items()}
         )
+        self.added: Named[nn.Module] = Named({})
+        self.follows = False
+        """Whether the model is a variant whose priors are known only by running it."""
+        self.corrections: Named[Effects] = Named({})
+        for name, likelihood in model.likelihoods.items():
+            if (effects := likelihood.content_effects) and not effects.is_real:
+                self.corrections[name] = Effects(
+                    effects.encodings, structure.total_categories(name)
+                )
         self.parents: Named[ParentEvidence] = Named({})
         for node, children in reversed(structure.children.items()):
             if children and node in model.nodes:
@@ -54,13 +68,33 @@ class DeepGuide(nn.Module):
         return self.model.structure
 
     def __call__(self, batch: Batch, *arguments: Any, **options: Any) -> Any:
-        with calling(batch):
+        with calling(batch), Noting(current_call.get().shared) if self.follows else nullcontext():
             return super().__call__(batch, *arguments, **options)
 
     def forward(self, batch: Batch) -> None:
         evidence = self.evidence(batch)
-        with rows_plate(batch):
-            self._descend(evidence, pyro.sample)
+        if not self.follows:
+            with rows_plate(batch):
+                self._descend(evidence, pyro.sample)
+            return
+        posteriors: dict[str, Any] = {
+            sites.latent(n): found.posterior for n, found in evidence.items()
+        }
+        posteriors |= {name: partial(guide, batch=batch) for name, guide in self.added.items()}
+        with Following(posteriors, current_call.get().shared):
+            self.model.forward(batch)
+
+    @torch.no_grad()
+    def find_latents(self, batch: Batch) -> None:
+        """Give an automatic guide to each latent of a variant that has none."""
+        graph = set(map(sites.latent, self.structure.sizes))
+        latents = {n: site for n, site in latent_sites(self.model, batch).items() if n not in graph}
+        self.follows = bool(latents) or type(self.model).forward is not DeepModel.forward
+        earlier, self.added = self.added, Named({})
+        written = latent_sites(self, batch)
+        for name, site in latents.items():
+            if name not in written:
+                self.added[name] = earlier.get(name) or automatic_guide(site, self.encoders, batch)
 
     def proportions_at_means(self, batch: Batch) -> Proportions:
         """The proportions with each latent at its mean, in far less time than a trace takes."""
@@ -71,7 +105,7 @@ class DeepGuide(nn.Module):
         """What the data below each node says of its latent."""
         visible, structure = self._visible(batch), self.structure
         seen = dict(zip(structure.widths, _columns(visible), strict=True))
-        votes = {name: self.encoders[name](x) * seen[name] for name, x in batch.values.items()}
+        votes = {name: self.votes(name, batch) * seen[name] for name in batch.values}
         evidence, present = {}, {}
         any_seen = _columns((visible @ self.ownership).clamp_max(1))
         for (concept, network), own in zip(self.concepts.items(), any_seen, strict=True):
@@ -120,6 +154,16 @@ class DeepGuide(nn.Module):
             return self.model.nodes[node].proportions(z)
 
         return self.model.walk(proportions)
+
+    def votes(self, modality: str, batch: Batch) -> Tensor:
+        """A modality's vote for each category, without what its covariates alone would say."""
+        effects, x = self.model.likelihoods[modality].content_effects, batch.values[modality]
+        if effects is None:
+            return self.encoders[modality](x)
+        if effects.is_real:
+            return self.encoders[modality](x.to_dense() - effects(batch).detach())
+        # Dividing counts by an effect would magnify their noise, so the votes are corrected.
+        return self.encoders[modality](x) - self.corrections[modality](batch)
 
     def _votes_for(self, concept: str, modality: str, votes: Tensor | None, n_rows: int) -> Tensor:
         size = self.structure.n_categories[concept]

@@ -5,15 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from pyro import poutine
+from pyro.distributions import Delta, TorchDistribution
 from pyro.infer import MCMC, NUTS
 from pyro.infer.autoguide import init_to_value
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.mcmc.sampling import Draws, Sampling
+from pyro_mmlda.models.traces import Program
 from pyro_mmlda.runtime.isolation import in_turn
 from pyro_mmlda.runtime.progress import progress_bar
-from pyro_mmlda.svi.elbo import Program
 
 
 @in_turn()
@@ -48,10 +51,30 @@ def run_nuts(
 
 
 def run_precise_nuts(
-    model: Program, rows: Batcher, sampling: Sampling, starts: Sequence[Mapping[str, Tensor]]
+    model: Program,
+    rows: Batcher,
+    sampling: Sampling,
+    starts: Sequence[Mapping[str, Tensor]],
+    priors: Mapping[str, TorchDistribution] | None = None,
 ) -> Draws:
-    """For a model in float64. The integrator's energy is a sum over rows, too coarse in float32."""
-    batch = replace(rows, dtype=torch.float64, sparse=False).whole()
+    """For a model in float64. The integrator's energy is a sum over rows, too coarse in float32.
+
+    `priors` replace those of some sites, and a point mass holds its site fixed.
+    """
+    batch, priors = replace(rows, dtype=torch.float64, sparse=False).whole(), priors or {}
+    fixed = {name: prior.v for name, prior in priors.items() if isinstance(prior, Delta)}
     starts = [{name: value.double() for name, value in start.items()} for start in starts]
-    draws = run_nuts(model, batch, sampling, starts)
-    return replace(draws, latents={name: x.float() for name, x in draws.latents.items()})
+    draws = run_nuts(poutine.condition(_WithPriors(priors)(model), fixed), batch, sampling, starts)
+    latents = draws.latents | {
+        name: x.cpu().expand(*draws.shape, *x.shape) for name, x in fixed.items()
+    }
+    return replace(draws, latents={name: x.float() for name, x in latents.items()})
+
+
+class _WithPriors(Messenger):
+    def __init__(self, priors: Mapping[str, TorchDistribution]) -> None:
+        super().__init__()
+        self.priors = priors
+
+    def _pyro_sample(self, msg: Any) -> None:
+        msg["fn"] = self.priors.get(msg["name"], msg["fn"])

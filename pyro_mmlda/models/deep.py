@@ -9,7 +9,9 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from pyro_mmlda.data.structure import TOPICS, Structure
+from pyro_mmlda.distributions.normal import DiagonalNormal, shifted
 from pyro_mmlda.models import sites
+from pyro_mmlda.models.effects import Effects, PrevalenceEffects
 from pyro_mmlda.models.graph import NodePriors, TopicModel
 from pyro_mmlda.models.likelihoods import Likelihood
 from pyro_mmlda.models.links import SoftmaxLink
@@ -26,12 +28,15 @@ class DeepModel(TopicModel):
     The topics are added after pre-training. Until then the root concepts are independent.
     """
 
+    prevalence_effects: PrevalenceEffects | None
+
     def __init__(
         self, structure: Structure, priors: Concentrations, likelihoods: Mapping[str, Likelihood]
     ) -> None:
         super().__init__(structure, priors, likelihoods)
         for concept in structure.members:
             self.nodes[concept] = SoftmaxLink(concept, structure, priors)
+        self.register_module("prevalence_effects", None)
 
     @property
     def topics(self) -> Any:
@@ -40,7 +45,12 @@ class DeepModel(TopicModel):
 
     def topic_prior(self) -> TorchDistribution:
         """The prior of the top node's latent."""
-        return self.topics.prior(self.origin)
+        prior, effects = self.topics.prior(self.origin), self.prevalence_effects
+        return (
+            DiagonalNormal(prior.loc, prior.scale * effects.remaining_spread())
+            if effects
+            else prior
+        )
 
     def concept_priors(self, theta: Tensor | None) -> NodePriors:
         """The prior of each root concept's logits, given the topic proportions if there are any."""
@@ -51,12 +61,35 @@ class DeepModel(TopicModel):
         return {c: self.nodes[c].prior(self.origin) for c in self.structure.children[TOPICS]}
 
     def top_priors(self) -> NodePriors:
-        return {TOPICS: self.topic_prior()} if TOPICS in self.nodes else self.concept_priors(None)
+        priors = {TOPICS: self.topic_prior()} if TOPICS in self.nodes else self.concept_priors(None)
+        if self.prevalence_effects is None:
+            return priors
+        top = self.structure.top
+        return {top: shifted(priors[top], self.prevalence_effects(self.batch))}
 
     def child_priors(self, node: str, theta: Tensor) -> NodePriors:
         return self.concept_priors(theta) if node == TOPICS else self.nodes[node].below(theta)
 
     def parameter_prior(self) -> None:
         terms = [likelihood.log_prior() for _, likelihood in self.likelihoods.items()]
+        terms += [effects.log_prior() for effects in self._effects().values()]
         if present := [term for term in terms if term is not None]:
             pyro.factor(sites.PARAMETER_PRIOR, torch.stack(present).sum())
+
+    @torch.no_grad()
+    def effects_per_unit(self) -> dict[Any, Tensor]:
+        """By covariate for prevalence, and by (covariate, modality) for content."""
+        found: dict[Any, Tensor] = {}
+        for modality, effects in self._effects().items():
+            for name, slopes in effects.per_unit().items():
+                if modality is None:
+                    found[name] = self.topics.logit_shifts(slopes)
+                else:
+                    found[name, modality] = slopes
+        return found
+
+    def _effects(self) -> dict[str | None, Effects]:
+        """Those on each modality and, under None, those on none of them but on prevalence."""
+        found = {name: likelihood.content_effects for name, likelihood in self.likelihoods.items()}
+        pairs = [(None, self.prevalence_effects), *found.items()]
+        return {name: effects for name, effects in pairs if effects is not None}

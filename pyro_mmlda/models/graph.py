@@ -82,6 +82,10 @@ class TopicModel(Part):
                 observe(modality, likelihood, batch)
         return proportions
 
+    def rows_plate(self) -> pyro.plate:
+        """The plate over the batch's rows, in which a variant's `forward` may add sites."""
+        return rows_plate(self.batch)
+
     def parameter_prior(self) -> None:
         """Score or sample what all rows share."""
         raise NotImplementedError

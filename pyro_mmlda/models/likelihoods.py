@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.schema import Kind
 from pyro_mmlda.distributions import MixtureMultinomial, ProductMultinomial
+from pyro_mmlda.distributions.multinomial import ShiftedMixture, ShiftedProduct
 from pyro_mmlda.models.calls import Part
 from pyro_mmlda.models.categories import Categories
+from pyro_mmlda.models.effects import ContentEffects
 
 
 class Likelihood(Part):
@@ -22,6 +24,18 @@ class Likelihood(Part):
 
     kind: Kind = "counts"
     """"real" allows negative values. Under "tokens" a row of zeros is missing."""
+
+    modality: str
+    """The name of the one that it explains."""
+    content_effects: ContentEffects | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_module("content_effects", None)
+
+    def content_shift(self) -> Tensor | float:
+        """(rows, features): what covariates of content add to real values, or to log-counts."""
+        return 0.0 if self.content_effects is None else self.content_effects(self.batch)
 
     def setup(self, start: Categories) -> None:
         """Create the parameters."""
@@ -66,10 +80,12 @@ class Mixture(_Multinomial):
     step_scale = 8.0  # A rare feature's logit has far to go.
 
     def forward(self, proportions: Tensor, totals: Tensor) -> TorchDistribution:
+        if isinstance(shift := self.content_shift(), Tensor):
+            return ShiftedMixture(proportions, self.logits.softmax(-1), totals, shift)
         return MixtureMultinomial(proportions, self.logits.softmax(-1), totals)
 
     def expected(self, draws: Tensor) -> Tensor:
-        return draws.mean(0) @ self.logits.softmax(-1)
+        return super().expected(draws.mean(0, keepdim=True))  # It is linear in the proportions.
 
 
 class Product(_Multinomial):
@@ -78,6 +94,8 @@ class Product(_Multinomial):
     step_scale = 2.0
 
     def forward(self, proportions: Tensor, totals: Tensor) -> TorchDistribution:
+        if isinstance(shift := self.content_shift(), Tensor):
+            return ShiftedProduct(proportions, self.logits, totals, shift)
         return ProductMultinomial(proportions, self.logits, totals)
 
 
@@ -100,7 +118,7 @@ class Gaussian(Likelihood):
         self.log_scale = nn.Parameter((start.variances.sqrt() / self.unit).clamp_min(0.05).log())
 
     def forward(self, proportions: Tensor, totals: Tensor) -> TorchDistribution:
-        mean = self.centre + proportions @ self.means * self.unit
+        mean = self.centre + proportions @ self.means * self.unit + self.content_shift()
         return dist.Normal(mean, self._scale() * self.unit).to_event(1)
 
     def log_prior(self) -> Tensor:

@@ -40,6 +40,10 @@ class NormalLink(Link):
         """Set B. Returns, for each category, a latent at which it has nearly everything."""
         raise NotImplementedError
 
+    def logit_shifts(self, shifts: Tensor) -> Tensor:
+        """From (..., latents) shifts of the latent to those of each category's logit."""
+        raise NotImplementedError
+
     def prior(self, origin: Tensor) -> TorchDistribution:
         return DiagonalNormal(origin.new_zeros(self.n_latents), origin + self.prior_scale)
 
@@ -66,6 +70,9 @@ class SoftmaxLink(NormalLink):
 
     def proportions(self, z: Tensor) -> Tensor:
         return z.softmax(-1)
+
+    def logit_shifts(self, shifts: Tensor) -> Tensor:
+        return shifts - shifts.mean(-1, keepdim=True)  # A softmax sees only differences.
 
     def link_logits(self) -> list[Tensor]:
         return list(self.links)

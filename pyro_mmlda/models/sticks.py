@@ -82,6 +82,9 @@ class StickLink(NormalLink):
     def proportions(self, z: Tensor) -> Tensor:
         return break_stick(z @ self.sticks(self.slots)[:-1].T)
 
+    def logit_shifts(self, shifts: Tensor) -> Tensor:
+        return pad(shifts @ self.sticks(self.slots)[:-1].T, (0, 1))  # The last topic has no stick.
+
     def link_logits(self) -> list[Tensor]:
         return list(self.links(self.slots).split(list(self.sizes.values()), 1))
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.mcmc.sampling import Draws
+from pyro_mmlda.models.traces import Program, trace_sites
 from pyro_mmlda.posterior.importance import log_weights
 from pyro_mmlda.runtime.isolation import in_turn
-from pyro_mmlda.svi.elbo import Program, trace_sites
 
 GUIDE = "independent draws from a variational guide, not a Markov chain"
 _PARETO_DRAWS = 400

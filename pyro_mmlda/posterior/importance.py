@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from pyro import poutine
-from pyro.distributions import Delta, TorchDistribution
+from pyro.distributions import Delta, TorchDistribution, TransformedDistribution
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
@@ -18,8 +18,15 @@ from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.distributions import DiagonalNormal
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.named import Named
-from pyro_mmlda.posterior.proportions import SharedNoise, is_normal
-from pyro_mmlda.svi.elbo import Program, Sites, is_per_row, random_sites, trace_sites
+from pyro_mmlda.models.traces import (
+    Program,
+    Sites,
+    is_per_row,
+    latent_sites,
+    random_sites,
+    trace_sites,
+)
+from pyro_mmlda.posterior.proportions import SharedNoise, normal_behind
 from pyro_mmlda.svi.gradients import gradients
 from pyro_mmlda.svi.optimiser import Optimiser
 
@@ -63,7 +70,9 @@ class _Substitute(Messenger):
 
     def _pyro_sample(self, msg: Any) -> None:
         if msg["name"] in self.normals:
-            msg["fn"] = self.normals[msg["name"]](msg["fn"])
+            normal, transforms = normal_behind(msg["fn"])
+            draw = self.normals[msg["name"]](normal)
+            msg["fn"] = TransformedDistribution(draw, transforms) if transforms else draw
 
 
 class RefinedGuide(nn.Module):
@@ -72,13 +81,10 @@ class RefinedGuide(nn.Module):
     def __init__(self, guide: Program, batch: Batch) -> None:
         super().__init__()
         with torch.no_grad(), SharedNoise():
-            found = random_sites(poutine.trace(guide).get_trace(batch))
+            found = latent_sites(guide, batch)
+        normals = {n: normal_behind(site["fn"])[0] for n, site in found.items() if is_per_row(site)}
         self.normals = Named(
-            {
-                name: _RowNormals(site["fn"])
-                for name, site in found.items()
-                if is_per_row(site) and is_normal(site["fn"]) and site["fn"].event_dim == 1
-            }
+            {n: _RowNormals(q) for n, q in normals.items() if q and q.event_dim == 1}
         )
         # Wrapped, so that it is no submodule and stays as it is.
         self.guide = _Substitute(self.normals)(guide)

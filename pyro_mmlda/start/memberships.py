@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,10 +14,12 @@ from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.kernels.sparse import transposed_matmul
 from pyro_mmlda.models.categories import SMOOTHING, Categories
+from pyro_mmlda.models.effects import ContentEffects
 from pyro_mmlda.models.priors import Concentrations
+from pyro_mmlda.start.batch_effects import estimate_effects
 from pyro_mmlda.start.clustering import cluster
 from pyro_mmlda.start.parts import Parts, find_parts
-from pyro_mmlda.start.views import Counts, View, are_exact_mixtures, view_of
+from pyro_mmlda.start.views import Counts, View, are_exact_mixtures, view_of, without_covariates
 
 SAMPLE_SIZE = SampleSize(least=1000, most=20_000, entries=16_000_000)
 CLASSES_ANCHOR = 0.2
@@ -40,7 +43,9 @@ class Start:
     """The share of each modality's observed rows that is in the sample."""
     structure: Structure
     batch: Batch
-    """The whole sample."""
+    """The whole sample. Its real values are without the effects of covariates."""
+    views: dict[str, View]
+    effects: dict[str, ContentEffects]
     members: dict[str, Tensor]
     """Each concept's one-hot (rows, categories), with zeros where the concept is absent."""
     parts: dict[str, Parts] = field(default_factory=dict)
@@ -60,7 +65,16 @@ class Start:
             m: seen.sum() / data.observed[m].sum() for m, seen in sample.data.observed.items()
         }
         batch = replace(sample, device=CPU).whole()
+        shifted = [name for name, names in batcher.schema.covariates.content.items() if names]
+        effects = {name: estimate_effects(name, batch, batcher.schema) for name in shifted}
+        with torch.no_grad():
+            reals = {
+                m: batch.dense(m) - found(batch) for m, found in effects.items() if found.is_real
+            }
+        batch = replace(batch, values=batch.values | reals)
         views = {name: view_of(name, batch, batcher.schema) for name in structure.widths}
+        for name in (name for name in effects if name not in reals):
+            views[name] = without_covariates(views[name], effects[name].design(batch))
         members: dict[str, Tensor] = {}
         # Children come first, since their categories are among their parent's views.
         for concept in sorted(structure.members, key=lambda name: -len(structure.lineage(name))):
@@ -68,7 +82,9 @@ class Start:
             own = [views[name] for name in structure.members[concept]]
             members[concept] = search(concept, structure, own + _category_views(below), below)
         sizes = {concept: members[concept].shape[1] for concept in structure.members}
-        return cls(sample, coverage, replace(structure, n_categories=sizes), batch, members)
+        return cls(
+            sample, coverage, replace(structure, n_categories=sizes), batch, views, effects, members
+        )
 
     def with_admixtures(self) -> "Start":
         """Find the concepts whose rows are mixtures of their categories."""
@@ -76,16 +92,20 @@ class Start:
         for concept, names in self.structure.members.items():
             if self.structure.children[concept]:
                 continue  # Its categories are classes of its children's.
-            views = [view_of(name, self.batch, self.sample.schema) for name in names]
+            views = [self.views[name] for name in names]
             counted = {n: v for n, v in zip(names, views, strict=True) if isinstance(v, Counts)}
             is_exact = are_exact_mixtures(views, self.structure.n_categories[concept])
             if len(counted) == len(views) and (
                 found := find_parts(counted, self.members[concept], is_exact)
             ):
                 parts[concept] = found
-            elif is_exact:
+            elif is_exact and not self.effects.keys() & set(names):
                 exact.add(concept)
         return replace(self, parts=parts, exact=frozenset(exact))
+
+    def some_rows(self) -> Batch:
+        """From all over the sample, on the fit's device."""
+        return self.sample.take(np.arange(0, len(self.sample), 1 + len(self.sample) // 128))
 
     def members_of(self, modality: str) -> Tensor:
         """Memberships in the categories of all the modality's concepts, where it is observed."""

@@ -10,10 +10,11 @@ from pyro_mmlda.data.batch import Batch, Values
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.kernels.sparse import matmul, row_sums, transposed_matmul
-from pyro_mmlda.kernels.subspaces import leading_subspace
+from pyro_mmlda.kernels.subspaces import leading_subspace, orthonormal
 from pyro_mmlda.models.categories import SMOOTHING
 
 _POWER_STEPS = 6
+_CORRECTED_RANK = 128
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Reals:
         scale = residuals.square().mean(0).sqrt() + 0.05
         distances = torch.cdist(self.x / scale, means / scale) ** 2
         distances *= 1 + members * ((sizes / (sizes - 1).clamp_min(1)) ** 2 - 1)
-        return -0.5 * distances * self.weights[:, None]
+        return -(0.5 * distances + scale.log().sum()) * self.weights[:, None]
 
 
 View = Counts | Reals
@@ -78,13 +79,26 @@ def view_of(modality: str, batch: Batch, schema: Schema) -> View:
         batch.observed[modality],
         batch.row_weights(modality),
     )
-    if isinstance(x, SparseRows):
+    if schema.kinds[modality] != "real":
+        x = x if isinstance(x, SparseRows) else SparseRows.of(x.numpy())
         return Counts(x.with_values(x.values * weights[x.entry_rows()]), observed, weights)
-    if schema.kinds[modality] == "counts":
-        return Counts(SparseRows.of((x * weights[:, None]).numpy()), observed, weights)
+    assert isinstance(x, Tensor)
     scale, centre = torch.std_mean(x[observed], dim=0, correction=0)
     standard = (x - centre) / torch.where(scale > 1e-6 * centre.abs(), scale, torch.inf)
     return Reals(standard * observed[:, None], observed, weights)
+
+
+def without_covariates(view: View, design: Tensor) -> View:
+    """Counts as the principal components of what the covariates in `design` leave unexplained."""
+    rank = min(_CORRECTED_RANK, view.x.shape[1])
+    # An effect on the logarithms of counts is curved in their square roots.
+    components, variances = _principal_components(
+        [view], rank, False, torch.cat([design, design**2], 1)
+    )
+    # Directions that are not there would be scaled up to noise.
+    kept = variances >= 1e-4 * variances[-1]
+    scales = (variances / variances[kept].mean().clamp_min(1e-30) * view.observed.sum()).sqrt()
+    return Reals((components * scales)[:, kept], view.observed, view.observed.float())
 
 
 def left_out_scores(views: list[View], members: Tensor, smoothing: float = SMOOTHING) -> Tensor:
@@ -109,19 +123,24 @@ def are_exact_mixtures(views: list[View], n_categories: int) -> bool:
     return n_categories > 1 and bool(variances[0] < 0.5 * variances[1])
 
 
-def _principal_components(views: list[View], rank: int, stress_rare: bool) -> tuple[Tensor, Tensor]:
+def _principal_components(
+    views: list[View], rank: int, stress_rare: bool, design: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Those of the views' joined features, and their variances, in rising order.
 
     Subspace iteration on the rows' Gram matrix, which is never formed. Each view is centred on its
-    observed rows and weighed by their share, so that rows do not gather by what they have.
+    observed rows and weighed by their share, so that rows do not gather by what they have. With a
+    `design`, centring also removes whatever its columns explain.
     """
-    features = [(view.features(stress_rare), view.observed[:, None].float()) for view in views]
+    seen = [view.observed[:, None].float() for view in views]
+    removed = [orthonormal(rows if design is None else rows * design) for rows in seen]
+    features = [view.features(stress_rare) for view in views]
 
     def times_gram(basis: Tensor) -> Tensor:
         total = torch.zeros_like(basis)
-        for x, seen in features:
-            image = matmul(x, transposed_matmul(x, basis - seen * (seen.T @ basis / seen.sum())))
-            total += (image - seen * (seen.T @ image / seen.sum())) * seen.mean()
+        for x, rows, known in zip(features, seen, removed, strict=True):
+            image = matmul(x, transposed_matmul(x, basis - known @ (known.T @ basis)))
+            total += (image - known @ (known.T @ image)) * rows.mean()
         return total
 
     basis = leading_subspace(times_gram, len(views[0].observed), rank + 8, _POWER_STEPS)

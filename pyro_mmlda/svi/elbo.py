@@ -1,45 +1,26 @@
 """The ELBO of any Pyro model and guide, term by term."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
-from pyro import poutine
 from pyro.distributions import Delta
 from pyro.distributions.util import scale_and_mask
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import kl_divergence
 
 from pyro_mmlda.data.batch import Batch
-from pyro_mmlda.models.sites import ROWS
-
-Program: TypeAlias = Callable[[Batch], Any]
-Sites: TypeAlias = dict[str, Any]
+from pyro_mmlda.models.sites import PARAMETER_PRIOR
+from pyro_mmlda.models.traces import Program, Sites, is_per_row, trace_sites
 
 
-def trace_sites(model: Program, guide: Program, batch: Batch) -> tuple[Sites, Sites]:
-    """The random sites of the model, run on one draw from the guide, and those of the guide."""
-    guide_trace = poutine.trace(guide).get_trace(batch)
-    model_trace = poutine.trace(poutine.replay(model, trace=guide_trace)).get_trace(batch)
-    return random_sites(model_trace), random_sites(guide_trace)
-
-
-def random_sites(trace: poutine.Trace) -> Sites:
-    return {
-        name: site
-        for name, site in trace.nodes.items()
-        if site["type"] == "sample"
-        and not site_is_subsample(site)
-        and not site["infer"].get("_deterministic")
-    }
-
-
-def elbo_terms(model: Program, guide: Program, batch: Batch) -> dict[str, Tensor]:
+def elbo_terms(
+    model: Program, guide: Program, batch: Batch, held_out: bool = False
+) -> dict[str, Tensor]:
     """A one-draw estimate of the batch's share of the negative ELBO, as "loss", and of its parts.
 
     The parts leave out the modality weights, and carry no gradient. Unlike Pyro's estimators,
-    this reads no tensor on the host, so a GPU never waits.
+    this reads no tensor on the host, so a GPU never waits. The loss of `held_out` rows leaves out
+    the cost of what all rows share, which training has paid.
     """
     model_sites, guide_sites = trace_sites(model, guide, batch)
     latents = [name for name, site in model_sites.items() if not site["is_observed"]]
@@ -49,6 +30,8 @@ def elbo_terms(model: Program, guide: Program, batch: Batch) -> dict[str, Tensor
     share = len(batch) / batch.n_total
     loss, parts = batch.rows.new_zeros((), dtype=torch.float32), {}
     for name, site in (guide_sites | model_sites).items():
+        if held_out and (name == PARAMETER_PRIOR or (name in latents and not is_per_row(site))):
+            continue
         if name in latents:
             role, sign, terms = "kl", 1, _divergence(guide_sites[name], site, closed_form)
         elif name in model_sites:
@@ -65,10 +48,6 @@ def elbo_terms(model: Program, guide: Program, batch: Batch) -> dict[str, Tensor
             loss = loss.add(total, alpha=sign * share * site["scale"])
         parts[f"{role}/{name}"] = total.detach() if is_per_row(site) else share * total.detach()
     return {"loss": loss} | parts
-
-
-def is_per_row(site: Any) -> bool:
-    return any(frame.name == ROWS for frame in site["cond_indep_stack"])
 
 
 def _divergence(q: Any, p: Any, closed_form: bool) -> Tensor:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch
-from pyro_mmlda.svi.elbo import Program, elbo_terms
+from pyro_mmlda.models.traces import Program
+from pyro_mmlda.svi.elbo import elbo_terms
 
 EPOCHS_THAT_REPAY_CAPTURE = {"cuda": 500, "cpu": 20_000}
 """Tracing a batch costs about 200 steps, and compiling it for a CPU about 10,000."""

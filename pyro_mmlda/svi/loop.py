@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from pyro_mmlda.data import processes
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.epochs import Epochs
-from pyro_mmlda.models.sites import PARAMETER_PRIOR
+from pyro_mmlda.models.traces import Program
 from pyro_mmlda.runtime import interrupts
 from pyro_mmlda.runtime.isolation import one_thread, seeded
 from pyro_mmlda.runtime.progress import progress_bar
-from pyro_mmlda.svi.elbo import Program, elbo_terms
+from pyro_mmlda.svi.elbo import elbo_terms
 from pyro_mmlda.svi.gradients import (
     EPOCHS_THAT_REPAY_CAPTURE,
     MAX_CAPTURED_GRADIENTS,
@@ -123,16 +123,16 @@ class SVILoop:
     @torch.no_grad()
     @processes.together(False)
     def evaluate(self, epochs: Epochs) -> float:
-        """The loss without the parameters' prior, and with the same noise every time."""
+        """The rows' own loss, with the same noise every time."""
         self._set_training_mode(False)
 
         def read(batch: Batch) -> tuple[int, Gradients]:
-            terms = elbo_terms(self.model, self.guide, batch)
+            terms = elbo_terms(self.model, self.guide, batch, held_out=True)
             return len(batch), Gradients(list(terms), torch.stack(list(terms.values())), ())
 
         with seeded(0, epochs.batcher.device):
             means, _ = _means(map(read, epochs))
-        return means["loss"] + means.get(f"factor/{PARAMETER_PRIOR}", 0.0)
+        return means["loss"]
 
     @processes.together(False)
     def _run(

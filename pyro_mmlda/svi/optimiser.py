@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from pyro_mmlda.data.batch import Batch
-from pyro_mmlda.svi.elbo import Program, trace_sites
+from pyro_mmlda.models.traces import Program, trace_sites
 
 _SETTINGS: Any = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "amsgrad": False, "maximize": False}
 

@@ -1,6 +1,7 @@
 """Training a whole model and guide of one's own."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -8,12 +9,13 @@ import torch
 
 from pyro_mmlda.data import processes
 from pyro_mmlda.data.batch import Batch, Batcher
+from pyro_mmlda.data.covariates import Covariates
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.data.multimodal import as_multimodal
 from pyro_mmlda.data.schema import Kind, Schema
+from pyro_mmlda.models.traces import Program
 from pyro_mmlda.runtime import interrupts
 from pyro_mmlda.runtime.isolation import in_turn
-from pyro_mmlda.svi.elbo import Program
 from pyro_mmlda.svi.loop import SVILoop
 from pyro_mmlda.svi.training import Training
 
@@ -37,8 +39,10 @@ def fit_svi(
     batch_size = training.batch_size or 512
     processes.join(torch.device(device))
     loop = SVILoop(model, guide, training, keeps_store=True)
-    held_out = None if validation is None else Epochs(_batcher(validation, device), batch_size)
-    epochs = Epochs(_batcher(X, device), batch_size)
+    rows, held_out = _batcher(X, device), None
+    if validation is not None:
+        held_out = Epochs(replace(rows, data=rows.schema.check(validation)), batch_size)
+    epochs = Epochs(rows, batch_size)
     with interrupts.as_request():
         loop.converge(epochs, held_out)
     return pd.DataFrame(loop.history)
@@ -52,4 +56,5 @@ def as_batch(X: Any, device: str | torch.device = "cpu") -> Batch:
 def _batcher(X: Any, device: str | torch.device) -> Batcher:
     data = as_multimodal(X)
     kinds: Mapping[str, Kind] = dict.fromkeys(data.matrices, "real")
-    return Batcher(data, Schema.of(data, kinds), device=torch.device(device))
+    schema = Schema.of(data, kinds, Covariates(extra=list(data.tables)))
+    return Batcher(schema.check(data), schema, device=torch.device(device))

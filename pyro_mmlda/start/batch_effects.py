@@ -1,0 +1,43 @@
+"""A first estimate of covariates' effects on a modality, so that clusters need not follow them."""
+
+import torch
+from torch import Tensor
+
+from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.data.schema import Schema
+from pyro_mmlda.kernels.sparse import transposed_matmul
+from pyro_mmlda.models.effects import ContentEffects
+
+_PATTERNS = 256
+_PRIOR_COUNT = 2.0
+
+
+@torch.no_grad()
+def estimate_effects(modality: str, batch: Batch, schema: Schema) -> ContentEffects:
+    """By regressing the features on the covariates alone."""
+    effects, x = content_effects(modality, schema), batch.values[modality]
+    design = effects.design(batch) * batch.observed[modality][:, None]
+    slopes = transposed_matmul(x, least_squares(design).T).T
+    if effects.is_real:
+        assert isinstance(x, Tensor)
+        spread = (x - design @ slopes)[batch.observed[modality]].std(0, correction=0)
+        effects.unit = torch.where(spread > 0, spread, 1.0)
+        effects.weight[:-1] = slopes[:-1] / effects.unit
+        return effects
+    # The fitted rows give ratios, whose logarithms are regressed again. For levels this is exact.
+    patterns = design[batch.observed[modality]].unique(dim=0)
+    patterns = patterns[:: max(1, len(patterns) // max(_PATTERNS, design.shape[1]))]
+    floor = _PRIOR_COUNT * design.shape[1] / batch.observed[modality].sum()
+    ratios = ((patterns @ slopes).clamp_min(0) + floor) / (slopes[-1].clamp_min(0) + floor)
+    effects.weight[:] = least_squares(patterns) @ ratios.log()
+    return effects
+
+
+def content_effects(modality: str, schema: Schema) -> ContentEffects:
+    encodings = {name: schema.encodings[name] for name in schema.covariates.content[modality]}
+    return ContentEffects(encodings, schema.width(modality), schema.kinds[modality] == "real")
+
+
+def least_squares(design: Tensor) -> Tensor:
+    """Least squares as a matrix. A covariate's levels sum to one, so the design is never full."""
+    return torch.linalg.pinv(design.double(), rtol=1e-5).float()
