@@ -9,15 +9,32 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pyro_mmlda import Concept, matched_accuracy
+from pyro_mmlda import Concept, DeepMMLDA, matched_accuracy
 from pyro_mmlda.datasets import load_digits, make_smart_house
 
-REAL_SETS = {
+PANEL = {
     "serket_object_motion": {"object": ["vision", "audio", "tactile"], "motion": ["motion"]},
     "three_sources": {"topic": ["bbc", "guardian", "reuters"]},
     "cora": {"subject": ["words", "links"]},
     "citeseq_pbmc": {"cell_type": ["rna", "protein"]},
     "newsgroups20": {"newsgroup": ["words"]},
+    "bbc_segments": {"topic": ["part1", "part2", "part3", "part4"]},
+    "msrc": {"object": ["colour_moments", "hog", "gist", "lbp", "centrist"]},
+    "leaves": {"species": ["view1", "view2", "view3"]},
+    "uci_mfeat": {"digit": ["fou", "fac", "kar", "pix", "zer", "mor"]},
+    "wikipedia_crossmodal": {"category": ["sift", "text_topics"]},
+    "prokaryotic": {"phenotype": ["genes", "proteome", "text"]},
+    "reuters_languages": {"topic": ["english", "french", "german", "italian", "spanish"]},
+}
+REAL_SETS = list(PANEL)[:5]
+SEVERAL_CONCEPTS = {
+    "ur5_containers": {
+        "color": ["look_camera"],
+        "content": ["shake_audio", "drop_audio"],
+        "weight": ["shake_effort", "pick_effort"],
+    },
+    "sinapov100": {"behaviour": ["haptic", "vibro"], "category": ["surf", "audio"]},
+    "cad120": {"motion": ["skeleton"], "affordance": ["objects_mean", "skeleton_objects_mean"]},
 }
 
 
@@ -27,6 +44,19 @@ class Labelled:
     concepts: dict
     n_topics: int | None
     labels: pd.DataFrame
+
+    def likelihoods(self):
+        """Counts are sparse here, and real values dense."""
+        return {name: "gaussian" for name, x in self.X.items() if not sparse.issparse(x)}
+
+    def alone(self, concept):
+        """The flat problem of one concept."""
+        own = self.concepts[concept]
+        return Labelled({m: self.X[m] for m in own.modalities}, {concept: own}, None, self.labels)
+
+    def fit(self, seed, estimator=DeepMMLDA, **options):
+        options |= {"likelihoods": self.likelihoods(), "random_state": seed}
+        return estimator(self.concepts, self.n_topics, **options).fit(self.X)
 
     def accuracies(self, fit):
         return {c: matched_accuracy(self.labels[c], fit.predict(self.X, c)) for c in self.concepts}
@@ -55,20 +85,32 @@ def load(name, options, seed=0, split="train"):
         )
         X = {modality: sparse.csr_array(frame.to_numpy()) for modality, frame in made.X.items()}
         return Labelled(X, made.concepts, made.n_topics, made.labels)
-    if options.data is None:
-        raise SystemExit(f"This part needs --data, a folder that holds {name}/.")
-    labels = pd.read_csv(options.data / name / "labels.csv")
-    kept = (labels != "unknown").all(axis=1) & (labels.get("split", split) == split)
-    members, labels = REAL_SETS[name], labels[kept]
+    labels = pd.read_csv(folder(name, options) / "labels.csv")
+    kept = (labels != "unknown").all(axis=1)
+    if name == "newsgroups20":
+        kept &= labels["split"] == split
+    members, labels = (PANEL | SEVERAL_CONCEPTS)[name], labels[kept]
     X = {
-        modality: sparse.csr_array(sparse.load_npz(options.data / name / f"{modality}.npz"))[
-            kept.to_numpy()
-        ]
+        modality: read(folder(name, options) / modality)[kept.to_numpy()]
         for modalities in members.values()
         for modality in modalities
     }
     concepts = {c: Concept(labels[c].nunique(), modalities) for c, modalities in members.items()}
-    return Labelled(X, concepts, 10 if len(concepts) > 1 else None, labels)
+    return Labelled(X, concepts, None, labels)
+
+
+def folder(name, options):
+    if options.data is None:
+        raise SystemExit(f"This part needs --data, a folder that holds {name}/.")
+    return options.data / name
+
+
+def read(stem):
+    if stem.with_suffix(".npz").exists():
+        return sparse.csr_array(sparse.load_npz(stem.with_suffix(".npz")))
+    values = np.load(stem.with_suffix(".npy"))
+    are_proportions = stem.name == "text_topics"
+    return sparse.csr_array(values) if are_proportions else values.reshape(len(values), -1)
 
 
 def timed(function, *arguments, **options):
