@@ -248,7 +248,7 @@ def test_gibbs_and_nuts_agree_on_label_free_quantities():
     fit = GibbsMMLDA(concepts, 2, priors=priors, sampling=sampling, random_state=0).fit(X)
     runs = (
         fit.to_arviz(X, groups=["posterior"]),
-        fit.nuts(X, Sampling(1, 60, 200), groups=["posterior"]),
+        fit.nuts(X, Sampling(1, 60, 260), groups=["posterior"]),
     )
     probs = [run.posterior["theta"].values[0] @ run.posterior["psiphi_a"].values[0] for run in runs]
     gap = probs[0].mean(0) - probs[1].mean(0)
@@ -273,7 +273,7 @@ def test_pareto_k_tells_a_poor_guide_from_a_good_one(deep):
     counts = np.random.default_rng(0).multinomial(3, [0.5, 0.5], 30)
     fit = deep(2).fit(counts)
     good = np.median(fit.pareto_k(counts))
-    fit.guide_.concepts["concept"].base_confidence.data += 6
+    fit.guide_.concepts["concept"].trust.data[-1, 1] += 6
     assert good < 0.7 < np.median(fit.pareto_k(counts))
 
 

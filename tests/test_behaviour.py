@@ -14,9 +14,16 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 
-from pyro_mmlda import Concept, DeepMMLDA, MultimodalData, Priors, TokensPerRow, matched_accuracy
+from pyro_mmlda import (
+    Concept,
+    DeepMMLDA,
+    MultimodalData,
+    Priors,
+    TokensPerRow,
+    Training,
+    matched_accuracy,
+)
 from pyro_mmlda.datasets import make_planted
-from pyro_mmlda.start.memberships import Start
 
 
 def global_state():
@@ -267,19 +274,18 @@ def test_bursts_in_the_rows_of_true_classes_are_not_taken_for_parts():
     classes = 0.35 * rng.dirichlet(np.full(100, 0.1), 20) + 0.65 * rng.dirichlet(np.ones(100))
     bursty = rng.gamma(15 * np.repeat(classes, 60, 0))
     counts = rng.multinomial(200, bursty / bursty.sum(1, keepdims=True))
-    assert not start_of(DeepMMLDA(20, random_state=0), counts).parts
+    assert kind_of(20, counts) == "classes"
 
 
-def start_of(estimator, X):
-    with (blank := estimator._blank())._isolated():
-        problem = blank._pose(X)
-        return Start.find(problem.rows, problem.structure).with_admixtures()
+def kind_of(n_categories, X):
+    fit = DeepMMLDA(n_categories, training=Training(1, early_stopping=False), random_state=0).fit(X)
+    return fit.start_.loc[("concept", "kind"), "value"]
 
 
 @pytest.mark.parametrize(("n_classes", "are_parts"), [(8, True), (32, False)])
 def test_categories_are_parts_only_if_they_outnumber_the_classes(n_classes, are_parts):
-    counts = make_planted(640, n_classes, n_classes, 1, n_features=300).X["m0"]
-    assert bool(start_of(DeepMMLDA(32, random_state=0), counts).parts) == are_parts
+    counts = make_planted(640, n_classes, n_classes, 1, n_features=1000).X["m0"]
+    assert (kind_of(32, counts) == "parts") == are_parts
 
 
 def test_rounded_proportions_are_still_proportions(make):

@@ -130,7 +130,7 @@ def test_priors_report_the_anchor_in_use(deep):
         "classes": rng.multinomial(150, rng.dirichlet(np.full(40, 0.1), 8)[np.arange(400) % 8]),
     }
     fit = deep({name: Concept(4, [name]) for name in X}).fit(X)
-    assert fit.priors_.anchor == {"parts": 1, "exact": 0, "classes": 0.2}
+    assert fit.priors_.anchor == {"parts": 1, "exact": 0, "classes": 0}
     for name, anchor in fit.priors_.anchor.items():
         added = (fit.model_.likelihoods[name].concentration - 0.1).sum()
         assert added / X[name].sum() == pytest.approx(anchor, abs=1e-3)

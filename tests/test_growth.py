@@ -6,7 +6,7 @@ from pyro_mmlda import RSBMMLDA, Concept, Growth, Training, load, matched_accura
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.datasets import make_planted
 from pyro_mmlda.engines import sizing
-from pyro_mmlda.growth.controller import ElboRule, EvidenceRule, GrowthController, Partition
+from pyro_mmlda.growth.controller import ElboRule, GrowthController, Partition, evidence_rule
 from pyro_mmlda.growth.latent_classes import LatentClasses
 from pyro_mmlda.models.sticks import break_stick
 from pyro_mmlda.svi.loop import SVILoop
@@ -40,7 +40,7 @@ def decisions(controller):
 
 
 def test_the_controller_accepts_gains_and_gives_up_after_refusals():
-    controller = GrowthController("topics", Scripted(0, 10, 15, 14), EvidenceRule(), 10, 2)
+    controller = GrowthController("topics", Scripted(0, 10, 15, 14), evidence_rule, 10, 2)
     assert controller.grow().size == 3
     assert decisions(controller) == [("accept", 2, 10), ("accept", 3, 5)] + [("refuse", 3, -1)] * 2
 
@@ -64,7 +64,7 @@ def latent_classes(*arguments, **options):
     classes = LatentClasses(
         {c: torch.eye(size)[planted.labels[c].tolist()] for c in planted.concepts}
     )
-    return GrowthController("topics", classes, EvidenceRule(), 100, 4)
+    return GrowthController("topics", classes, evidence_rule, 100, 4)
 
 
 @pytest.mark.parametrize("rows_each", [25, 250])

@@ -166,8 +166,9 @@ def test_the_package_works_where_no_cache_folder_is_writable():
         "import numba.core.caching as caching, numpy as np\n"
         "def refuse(*_, **__): raise PermissionError('read-only')\n"
         "caching.tempfile = type('', (), {'TemporaryFile': refuse})\n"
-        "from pyro_mmlda.kernels import kmeans\n"
-        "assert kmeans._distance.stats.cache_path is None\n"
-        "assert kmeans._distance(np.zeros(2), np.ones(2)) == 2"
+        "from pyro_mmlda import GibbsMMLDA, Sampling\n"
+        "from pyro_mmlda.kernels.assignments import assign\n"
+        "assert assign.stats.cache_path is None\n"
+        "GibbsMMLDA(2, sampling=Sampling(1, 1, 1)).fit(np.eye(4))"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

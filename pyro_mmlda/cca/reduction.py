@@ -60,7 +60,8 @@ class Reduction(nn.Module):
             return self._times(matrix, self._transposed_times(matrix, basis))
 
         # Any basis near the leading components will do, so single precision is enough to find it.
-        sketch = leading_subspace(times_gram, matrix.shape[0], self.basis.shape[1], _POWER_STEPS)
+        noise = torch.randn(matrix.shape[0], self.basis.shape[1])
+        sketch = leading_subspace(times_gram, noise, _POWER_STEPS)
         self.basis = orthonormal(self._transposed_times(matrix, sketch).double())
 
     def forward(self, matrix: Matrix) -> Array:

@@ -38,6 +38,8 @@ class Batch:
     n_total: int
     covariates: dict[str, Tensor] = field(default_factory=dict)
     """By their own names, (rows, columns): numbers as given, and an indicator for each level."""
+    holes: frozenset[str] = frozenset()
+    """The real modalities in which some of these rows have NaN for a value that is missing."""
 
     def __len__(self) -> int:
         return self.rows.shape[0]
@@ -98,7 +100,7 @@ class Batcher:
     def take(self, rows: Array | slice) -> Batch:
         positions = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
         values: dict[str, Values] = {}
-        observed, totals, weights = {}, {}, {}
+        observed, totals, weights, holes = {}, {}, {}, []
         for name, matrix in self.data.matrices.items():
             part = flat(take_rows(matrix, rows))
             if self._stays_sparse(name):
@@ -106,13 +108,18 @@ class Batcher:
             else:
                 values[name] = as_tensor(dense(part), self.dtype)
             total = sum_rows(part, slice(0, len(positions)))
+            if self.schema.kinds[name] == "real" and np.isnan(total).any():
+                holes.append(name)
+                total = sum_rows(part, slice(0, len(positions)), np.nan_to_num)
             observed[name] = torch.from_numpy(self.data.observed[name][positions])
             totals[name] = as_tensor(total, self.dtype)
             weights[name] = self._weight(name, total)
         tables = {name: table.iloc[rows] for name, table in self.data.tables.items()}
         covariates = _encoded(self.schema, tables, len(positions), self.dtype)
         numbers = torch.from_numpy(positions)
-        batch = Batch(values, observed, totals, weights, numbers, len(self), covariates)
+        batch = Batch(
+            values, observed, totals, weights, numbers, len(self), covariates, frozenset(holes)
+        )
         return batch.to(self.device)
 
     def whole(self) -> Batch:

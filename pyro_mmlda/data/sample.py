@@ -26,10 +26,12 @@ class SampleSize:
         return min(self.most, max(self.least, self.entries * n_rows // max(n_entries, 1)))
 
 
-def draw_rows(masks: Iterable[Array], size: int, per_mask: int) -> Array:
+def draw_rows(
+    masks: Iterable[Array], size: int, per_mask: int, generator: torch.Generator | None = None
+) -> Array:
     """Sorted, random positions, with further ones where a mask would have under `per_mask`."""
     stacked = np.stack(list(masks))
-    order = torch.randperm(stacked.shape[1]).numpy()
+    order = torch.randperm(stacked.shape[1], generator=generator).numpy()
     of_each = [order[mask[order]][:per_mask] for mask in stacked]
     return np.unique(np.concatenate([order[:size], *of_each]))
 

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias, get_args
 
 from sklearn.base import BaseEstimator
 
 from pyro_mmlda.data.checks import check_name, positive_integer
+
+ConceptKind: TypeAlias = Literal["auto", "classes", "parts"]
 
 TOPICS = ""
 """The name of the node above the root concepts. It is the one name that no concept may have."""
@@ -18,7 +20,8 @@ FLAT_CONCEPT = "concept"
 class Concept(BaseEstimator):
     """One set of categories, which explains some modalities, some other concepts, or both.
 
-    `RSBMMLDA` also takes "auto" for their number.
+    `RSBMMLDA` also takes "auto" for their number. With `kind="classes"` each row is of one
+    category, and with "parts" it mixes several, as texts do topics. By default the data decides.
 
     >>> Concept(12, ["speech"], children=["object", "motion"]).n_categories
     12
@@ -30,16 +33,18 @@ class Concept(BaseEstimator):
         modalities: Sequence[str] = (),
         *,
         children: Sequence[str] = (),
+        kind: ConceptKind = "auto",
     ) -> None:
         self.n_categories = n_categories
         self.modalities = modalities
         self.children = children
+        self.kind = kind
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Concept) and self._parts() == other._parts()
 
     def _parts(self) -> tuple[Any, ...]:
-        return self.n_categories, list(self.modalities), list(self.children)
+        return self.n_categories, list(self.modalities), list(self.children), self.kind
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,8 @@ class Structure:
     parent_concepts: dict[str, str] = field(default_factory=dict)
     automatic: list[str] = field(default_factory=list)
     """The nodes whose size is found from the data, and is 1 until then."""
+    kinds: dict[str, str] = field(default_factory=dict)
+    """Those of the concepts that state theirs."""
 
     @classmethod
     def resolve(
@@ -89,9 +96,9 @@ class Structure:
         size = None if n_topics is None else positive_integer("n_topics", n_topics)
         if size is None and len(root_sizes) > 1:
             size = 1 if grows else max(root_sizes)
-        return cls(
-            size, sizes, members, ordered, parents, automatic + [TOPICS] * (grows and bool(size))
-        )
+        automatic += [TOPICS] * (grows and bool(size))
+        kinds = {name: concept.kind for name, concept in concepts.items() if concept.kind != "auto"}
+        return cls(size, sizes, members, ordered, parents, automatic, kinds)
 
     @cached_property
     def parents(self) -> dict[str, str]:
@@ -151,6 +158,7 @@ def _members(name: str, concept: Concept, widths: Mapping[str, int]) -> list[str
             f"concepts must map names to Concept(n_categories, modalities), "
             f"but it maps {name!r} to {concept!r}."
         )
+    check_name(f"kind of concept {name!r}", concept.kind, get_args(ConceptKind))
     for role, names in ("modality", concept.modalities), ("child", concept.children):
         if isinstance(names, str) or len(names) != len(set(names)):
             raise ValueError(

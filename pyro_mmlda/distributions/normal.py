@@ -45,6 +45,15 @@ class DiagonalNormal(TorchDistribution):
         return (-0.5 * (squares + math.log(2 * math.pi)) - self.scale.log()).sum(-1)
 
 
+class PartlyKnownNormal(DiagonalNormal):
+    """It integrates out a value that is NaN."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        gaps = (value.nan_to_num() - self.mean) / self.scale
+        terms = -0.5 * (gaps.square() + math.log(2 * math.pi)) - self.scale.log()
+        return (terms * ~value.isnan()).sum(-1)
+
+
 @register_kl(DiagonalNormal, DiagonalNormal)
 def _kl(q: DiagonalNormal, p: DiagonalNormal) -> Tensor:
     return _KL.apply(q.mean - p.loc, q.scale, p.scale)

@@ -163,7 +163,7 @@ def _check_content_is_read(model: DeepModel, batch: Batch) -> None:
     with ExitStack() as hooks, torch.no_grad():
         for effects in shifted.values():
             hooks.enter_context(effects.register_forward_hook(lambda x, *_: read.append(x)))
-        model(batch)
+        poutine.trace(model)(batch)
     for name in (name for name, effects in shifted.items() if effects not in read):
         raise ValueError(
             f"Modality {name!r} has covariates of content, but its likelihood never calls "

@@ -29,7 +29,9 @@ from pyro_mmlda.models.named import NamedTensors
 from pyro_mmlda.models.priors import Concentrations, Priors
 from pyro_mmlda.models.traces import Program
 from pyro_mmlda.posterior import fold_in
-from pyro_mmlda.start.memberships import Start, cluster_topics, link_frequencies
+from pyro_mmlda.runtime.isolation import torch_generator
+from pyro_mmlda.start.choices import stated_kinds
+from pyro_mmlda.start.memberships import Start, link_frequencies
 from pyro_mmlda.svi.training import Record
 
 
@@ -117,17 +119,18 @@ class GibbsFitter:
         return dict.fromkeys(modalities, "tokens")
 
     def start(self, problem: Problem) -> GibbsEngine:
-        structure, start = problem.structure, Start.find(problem.rows, problem.structure)
+        structure = problem.structure
+        start = Start.find(problem.rows, structure, torch_generator(), stated_kinds(structure))
         model, members = DirichletModel(structure, problem.priors), dict(start.members)
         for name in structure.widths:
             categories = start.categories(name, problem.priors)
             model.estimates[sites.components(name)] = categories.frequencies()
         if structure.n_topics:
             roots = {name: members[name] for name in structure.children[TOPICS]}
-            members[TOPICS] = cluster_topics(roots, structure.n_topics)
+            members[TOPICS] = start.cluster_topics(roots, structure.n_topics)
         for child, parent in structure.parents.items():
             model.estimates[sites.links(child)] = link_frequencies(members[parent], members[child])
-        return GibbsEngine(problem.rows.schema, model, {})
+        return GibbsEngine(problem.rows.schema, model, {"start": start.choices})
 
     def fit(self, problem: Problem) -> tuple[GibbsEngine, list[Record]]:
         if problem.validation is not None:
@@ -138,7 +141,7 @@ class GibbsFitter:
         for name, mean in match_draws(draws, engine.model, best).items():
             engine.model.estimates[name] = mean
         engine.chains = NamedTensors(draws.latents | draws.stats)
-        engine.facts = {"draw_shape": list(draws.shape), "digest": problem.rows.data.digest()}
+        engine.facts |= {"draw_shape": list(draws.shape), "digest": problem.rows.data.digest()}
         return engine, history
 
     def blank(

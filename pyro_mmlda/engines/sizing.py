@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 from torch import Tensor
@@ -11,21 +12,23 @@ from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.data.structure import TOPICS, Structure
 from pyro_mmlda.engines import stages
 from pyro_mmlda.engines.amortized import AmortizedEngine
-from pyro_mmlda.growth.category_counts import LEAST_SHARE, Clusterings
+from pyro_mmlda.growth.category_counts import count_categories
 from pyro_mmlda.growth.controller import (
     ElboRule,
-    EvidenceRule,
     Growth,
     GrowthController,
     Partition,
     Partitions,
     Rule,
+    evidence_rule,
+    record_decision,
+    warn_at_cap,
 )
 from pyro_mmlda.growth.latent_classes import LatentClasses
 from pyro_mmlda.models.links import SoftmaxLink
 from pyro_mmlda.models.sticks import StickLink
-from pyro_mmlda.start.memberships import Start, cluster_set_size, cluster_topics
-from pyro_mmlda.start.views import View
+from pyro_mmlda.start.clustering import Clustering, Clusters
+from pyro_mmlda.start.memberships import Start, cluster_set_size
 from pyro_mmlda.svi.loop import SVILoop
 from pyro_mmlda.svi.training import Record
 
@@ -44,15 +47,15 @@ class FixedSizes:
         self.history: list[Record] = []
 
     def search(
-        self, concept: str, structure: Structure, views: list[View], below: Members
-    ) -> Tensor:
-        return cluster_set_size(concept, structure, views, below)
+        self, concept: str, structure: Structure, rows: Clustering, below: Members
+    ) -> Clusters:
+        return cluster_set_size(concept, structure, rows, below)
 
     def add_topics(
         self, engine: AmortizedEngine, start: Start, members: Members, run: Run | None
     ) -> None:
         self.add_blank_topics(engine)
-        topics = cluster_topics(_roots(engine, members), start.structure.sizes[TOPICS])
+        topics = start.cluster_topics(_roots(engine, members), start.structure.sizes[TOPICS])
         stages.start_link(engine.guide, TOPICS, {**members, TOPICS: topics})
         engine.complete(start.some_rows())
 
@@ -73,18 +76,21 @@ class GrowingSizes(FixedSizes):
         self.growth = growth
 
     def search(
-        self, concept: str, structure: Structure, views: list[View], below: Members
-    ) -> Tensor:
+        self, concept: str, structure: Structure, rows: Clustering, below: Members
+    ) -> Clusters:
         if concept not in structure.automatic:
-            return super().search(concept, structure, views, below)
+            return super().search(concept, structure, rows, below)
         if structure.members[concept]:
-            return (
-                self._controller(concept, Clusterings(views), EvidenceRule(LEAST_SHARE))
-                .grow()
-                .members
+            cap, record = (
+                self.growth.max_categories,
+                partial(record_decision, self.history, concept),
             )
-        shares = self._controller(concept, LatentClasses(below), EvidenceRule()).grow().members
-        return stages.one_hot_largest(shares) * shares.sum(1, keepdim=True).round()
+            size = count_categories(rows, cap, self.growth.patience, record)
+            warn_at_cap(concept, size, cap)
+            return rows.divide(size)
+        shares = self._controller(concept, LatentClasses(below), evidence_rule).grow().members
+        members = stages.one_hot_largest(shares) * shares.sum(1, keepdim=True).round()
+        return rows.judge(members, "latent classes of its children's categories")
 
     def add_topics(
         self, engine: AmortizedEngine, start: Start, members: Members, run: Run | None
@@ -106,7 +112,7 @@ class GrowingSizes(FixedSizes):
 
         if run is None:
             refuse_unused(self.growth, ["rule"], "eq. 7 needs training, and this is not a fit")
-        rule = ElboRule(elbo, self.growth.gamma) if self.growth.rule == "elbo" else EvidenceRule()
+        rule = ElboRule(elbo, self.growth.gamma) if self.growth.rule == "elbo" else evidence_rule
         self._topics = self._controller(TOPICS, LatentClasses(_roots(engine, members)), rule)
         install(self._topics.grow())
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import pyro
 import torch
@@ -12,10 +13,14 @@ from torch.nn.functional import one_hot
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.guides.deep import DeepGuide
+from pyro_mmlda.guides.encoders import NormalEncoder, UserEncoder
+from pyro_mmlda.guides.evidence import FIRST_VOTE_SHARE
 from pyro_mmlda.models.calls import rows_plate
 from pyro_mmlda.posterior.proportions import proportions_from
 from pyro_mmlda.start.batch_effects import least_squares
+from pyro_mmlda.start.classifiers import Block, calibration, regress
 from pyro_mmlda.start.memberships import Start, link_frequencies
+from pyro_mmlda.start.views import Counts
 from pyro_mmlda.svi.loop import SVILoop
 from pyro_mmlda.svi.training import Training
 
@@ -36,6 +41,41 @@ class _Lesson(nn.Module):
         targets = 0.9 * members + 0.1 * members.mean(1, keepdim=True)
         with rows_plate(batch):
             pyro.factor("agreement", (targets * log_shares).sum(-1))
+
+
+@torch.no_grad()
+def start_classifier(guide: DeepGuide, concept: str, start: Start) -> None:
+    """Make the sum of a concept's votes a classifier of the start's clusters."""
+    members, says = start.members[concept], start.choices[concept]["says"].value
+    guide.model.nodes[concept].expect(members.sum(0))
+    blocks, layers, offsets = [], [], torch.zeros_like(members)
+    for name in guide.structure.members[concept]:
+        encoder: Any = guide.encoders[name]
+        x, view = start.batch.values[name], start.views[name]
+        seen, own = view.observed[:, None].float(), guide.structure.category_slice(concept, name)
+        if isinstance(encoder, NormalEncoder):
+            encoder.trust[own] = (
+                calibration(encoder(x)[:, own] * seen, members)
+                * says[name]
+                / max(says.values())
+                / FIRST_VOTE_SHARE
+            )
+            offsets += FIRST_VOTE_SHARE * encoder(x)[:, own] * seen
+        elif not isinstance(encoder, UserEncoder):
+            features = encoder.features(x)
+            stress = (
+                view.stress()[:, None] if isinstance(view, Counts) else torch.ones(x.shape[1], 1)
+            )
+            features = features * seen if isinstance(features, Tensor) else features
+            blocks.append(Block(features, seen, stress, says[name] * len(says)))
+            layers.append((encoder, own))
+    for (encoder, own), (weight, bias) in zip(
+        layers, regress(blocks, members, offsets) if blocks else [], strict=True
+    ):
+        encoder.weight[:, own], encoder.bias[own] = (
+            weight / FIRST_VOTE_SHARE,
+            bias / FIRST_VOTE_SHARE,
+        )
 
 
 @torch.no_grad()

@@ -21,28 +21,40 @@ from pyro_mmlda.engines.base import Problem
 from pyro_mmlda.engines.sizing import FixedSizes, GrowingSizes
 from pyro_mmlda.growth.controller import Growth
 from pyro_mmlda.guides.deep import DeepGuide
-from pyro_mmlda.guides.encoders import CountEncoder, RealEncoder, UserEncoder
+from pyro_mmlda.guides.encoders import CountEncoder, NormalEncoder, RealEncoder, UserEncoder
+from pyro_mmlda.kernels.normals import WIDEST_FULL
 from pyro_mmlda.models.categories import Categories
 from pyro_mmlda.models.deep import DeepModel
 from pyro_mmlda.models.effects import ContentEffects
-from pyro_mmlda.models.likelihoods import LikelihoodsOption, resolve_likelihoods
+from pyro_mmlda.models.likelihoods import (
+    Blend,
+    Gaussian,
+    Likelihood,
+    LikelihoodsOption,
+    resolve_likelihoods,
+)
 from pyro_mmlda.models.named import check_encoders
 from pyro_mmlda.models.priors import Concentrations, Priors
+from pyro_mmlda.runtime.isolation import torch_generator
 from pyro_mmlda.start.batch_effects import content_effects
-from pyro_mmlda.start.memberships import CLASSES_ANCHOR, Start
+from pyro_mmlda.start.choices import Choice, stated_kinds
+from pyro_mmlda.start.memberships import Start
 from pyro_mmlda.svi.loop import DEFAULTS, SVILoop
 from pyro_mmlda.svi.training import Record, Training
 
 _MAX_TRAINING_ROWS, _MAX_TRAINING_ENTRIES = 16_384, 2_000_000
 _PRETRAINING_STEPS, _PARTIAL_STEPS = 20, 30
 _HIDING = 0.1
+_CLASSES_ANCHOR = 0.2
+_PARTS_ANCHOR = 1.0
+"""An encoder's rough proportions would blur the parts, so the tokens behind them count in full."""
 _VARIANT_STOPPING = {"patience": 50, "tolerance": 0.02}
 """What a variant adds is not at the start, as all else is, and may gain little in each step."""
 
 
 @dataclass(frozen=True)
 class VariationalFitter:
-    default_priors: ClassVar[Priors] = Priors(0.5, alpha_c=0.4, beta=0.1, anchor=CLASSES_ANCHOR)
+    default_priors: ClassVar[Priors] = Priors(0.5, alpha_c=0.4, beta=0.1, anchor=0.0)
     model_class: type[DeepModel]
     guide_class: type[DeepGuide]
     likelihoods: LikelihoodsOption
@@ -83,13 +95,15 @@ class VariationalFitter:
         epochs = self._epochs(engine, problem.rows)
         held_out = None if problem.validation is None else self._epochs(engine, problem.validation)
         n_steps = self.training.pretraining_steps
-        loop.run_steps(
-            epochs, _PRETRAINING_STEPS * has_topics if n_steps is None else n_steps, "pretraining"
-        )
-        if has_topics:
-            sizing.add_topics(engine, start, stages.current_members(guide, start), (loop, epochs))
-        loop.converge(epochs, held_out)
-        sizing.finish(engine, start, (loop, epochs))
+        n_steps = _PRETRAINING_STEPS * has_topics if n_steps is None else n_steps
+        with guide.holding():
+            loop.run_steps(epochs, n_steps, "pretraining")
+            if has_topics:
+                sizing.add_topics(
+                    engine, start, stages.current_members(guide, start), (loop, epochs)
+                )
+            loop.converge(epochs, held_out)
+            sizing.finish(engine, start, (loop, epochs))
         if guide.follows:
             engine.facts["fingerprint"] = fingerprint(problem.rows.data)
         return engine, loop.history
@@ -98,12 +112,17 @@ class VariationalFitter:
         self, schema: Schema, structure: Structure, priors: Concentrations, facts: dict[str, Any]
     ) -> AmortizedEngine:
         widths, size = structure.widths, structure.total_categories
-        categories = {name: Categories.blank(size(name), width) for name, width in widths.items()}
+        parts = {c for c, choices in facts["start"].items() if choices["kind"].value == "parts"}
+        categories = {
+            name: Categories.blank(size(name), width, parts.isdisjoint(structure.owners(name)))
+            for name, width in widths.items()
+        }
         effects = {
             m: content_effects(m, schema) for m in widths if schema.covariates.content.get(m)
         }
         engine = self._create(schema, structure, priors, categories, effects)
         engine.facts = facts
+        _hold_classes(engine)
         if structure.n_topics:
             self._sizing().add_blank_topics(engine)
         return engine.complete(engine.empty_rows(2))
@@ -137,13 +156,21 @@ class VariationalFitter:
     def _start_concepts(
         self, problem: Problem, sizing: FixedSizes
     ) -> tuple[AmortizedEngine, Start]:
-        start, priors = Start.find(problem.rows, problem.structure, sizing.search), problem.priors
+        kinds = self._stated_kinds(problem.structure)
+        start = Start.find(problem.rows, problem.structure, torch_generator(), kinds, sizing.search)
+        structure, priors = start.structure, problem.priors
+        for concept, choices in start.choices.items():
+            if structure.members[concept]:
+                choices["guide"] = self._freedom(concept, start)
         if self.priors.anchor is None:
-            start = start.with_admixtures()
-            priors = priors.with_anchors(start.anchors())
-        structure = start.structure
+            priors = priors.with_anchors({m: self._anchor(m, start) for m in structure.widths})
         categories = {name: start.categories(name, priors) for name in structure.widths}
         engine = self._create(problem.rows.schema, structure, priors, categories, start.effects)
+        engine.facts["start"] = start.choices
+        _hold_classes(engine)
+        for concept, names in structure.members.items():
+            if names and start.kind(concept) == "classes":
+                stages.start_classifier(engine.guide, concept, start)
         for concept in dict.fromkeys(structure.parent_concepts.values()):
             stages.start_link(engine.guide, concept, start.members)
         engine.to(problem.rows.device).eval()
@@ -152,6 +179,36 @@ class VariationalFitter:
         for name in self.encoders:
             stages.teach_encoder(engine.guide, name, start)
         return engine.complete(start.some_rows()), start
+
+    def _stated_kinds(self, structure: Structure) -> dict[str, Choice]:
+        likelihoods, kinds = resolve_likelihoods(self.likelihoods, structure.widths), {}
+        for concept, names in structure.members.items():
+            if self.priors.anchor is not None:
+                kinds[concept] = Choice("classes", "An anchor is stated.")
+            elif names and all(isinstance(likelihoods[name], Blend) for name in names):
+                kinds[concept] = Choice("parts", "Its modalities are blends.")
+        return kinds | stated_kinds(structure)
+
+    def _freedom(self, concept: str, start: Start) -> Choice:
+        """Whether training may change which category a concept's modalities vote for."""
+        if start.kind(concept) == "parts":
+            return Choice("free", "The likelihood knows a row's parts best.")
+        is_usual = self.model_class.forward is DeepModel.forward and self.guide_class is DeepGuide
+        if not is_usual or self.encoders.keys() & start.structure.members[concept]:
+            return Choice("free", "The variant's own parts may know more than the start.")
+        if self.priors.anchor is not None:
+            return Choice("free", "An anchor is stated.")
+        return Choice("held", "The likelihood alone would turn classes into parts.")
+
+    def _anchor(self, modality: str, start: Start) -> float:
+        """The share of the start's tokens that counts in the prior."""
+        owners, coverage = start.structure.owners(modality), start.coverage[modality]
+        if any(modality in start.parts[c].counts for c in owners if c in start.parts):
+            return max(_PARTS_ANCHOR * float(coverage), _CLASSES_ANCHOR)
+        is_loose = any(
+            start.kind(c) == "classes" and start.choices[c]["guide"].value == "free" for c in owners
+        )
+        return _CLASSES_ANCHOR if is_loose else 0.0
 
     def _create(
         self,
@@ -168,13 +225,18 @@ class VariationalFitter:
             likelihood.content_effects = copy.deepcopy(effects.get(name))
             likelihood.setup(categories[name])
         model = self.model_class(structure, priors, likelihoods)
-        encoders = {name: self._encoder(name, schema, found) for name, found in categories.items()}
+        encoders = {
+            name: self._encoder(likelihoods[name], schema, found)
+            for name, found in categories.items()
+        }
         return AmortizedEngine(schema, self.guide_class(model, encoders, self._hiding()))
 
-    def _encoder(self, modality: str, schema: Schema, start: Categories) -> nn.Module:
-        if modality in self.encoders:
+    def _encoder(self, likelihood: Likelihood, schema: Schema, start: Categories) -> nn.Module:
+        if (modality := likelihood.modality) in self.encoders:
             module = copy.deepcopy(self.encoders[modality])
             return UserEncoder(module, schema.shapes[modality], len(start.means))
+        if isinstance(likelihood, Gaussian) and schema.width(modality) <= WIDEST_FULL:
+            return NormalEncoder(start)
         return RealEncoder(start) if schema.kinds[modality] == "real" else CountEncoder(start)
 
     def _epochs(self, engine: AmortizedEngine, rows: Batcher) -> Epochs:
@@ -194,3 +256,9 @@ class VariationalFitter:
         self.training.check()
         if self.training.hiding and len(structure.widths) == 1:
             refuse_unused(self.training, ["hiding"], "the only modality is never hidden")
+
+
+def _hold_classes(engine: AmortizedEngine) -> None:
+    for concept, choices in engine.facts["start"].items():
+        if "guide" in choices and choices["guide"].value == "held":
+            engine.guide.hold(concept)

@@ -1,6 +1,7 @@
 """Opening a saved model."""
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -57,7 +58,7 @@ def load(
         )
     if into is not None and type(into).__name__ != name:
         raise ValueError(f"{path} holds a {name}, but `into` is a {type(into).__name__}.")
-    parameters |= {key: getattr(into, key) for key in code}
+    parameters |= {key: _with_code(parameters[key], getattr(into, key)) for key in code}
     with refusing_damage(path, "model"):
         loaded = (_ESTIMATORS[name] if into is None else type(into))(**parameters)._blank()
         for fact in loaded._facts:
@@ -65,8 +66,9 @@ def load(
     # With `into`, an error here is more likely in the user's own code than in the file.
     with loaded._isolated(), refusing_damage(path, "model") if into is None else nullcontext():
         loaded._assemble()
-    if prefix := description.get("unsaved"):
-        tensors |= {n: x for n, x in loaded.modules_.state_dict().items() if n.startswith(prefix)}
+    if pattern := description.get("unsaved"):
+        fresh = loaded.modules_.state_dict()
+        tensors = {n: x for n, x in fresh.items() if re.fullmatch(pattern, n)} | tensors
     try:
         loaded.modules_.load_state_dict(tensors)
     except RuntimeError as error:
@@ -76,6 +78,15 @@ def load(
         return loaded
     into.__dict__ = loaded.__dict__
     return into
+
+
+def _with_code(saved: Any, given: Any) -> Any:
+    """The user's option, with the names that the file has, since a migration may change them."""
+    if isinstance(saved, Mapping) and isinstance(given, Mapping):
+        return {
+            key: saved[key] if isinstance(saved.get(key), str) else x for key, x in given.items()
+        }
+    return given
 
 
 def _holds_code(value: Any) -> bool:

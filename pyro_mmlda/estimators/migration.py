@@ -30,13 +30,16 @@ def from_format_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> No
         anchors = {name: _anchor(name, facts, tensors) for name in facts["structure_"].widths}
         facts["priors_"] = facts["priors_"].with_anchors(anchors)
     # A latent that a variant drew inside a prior had that prior as its guide, as a new one does.
-    description["unsaved"] = "guide.added."
+    # What format 1's guides lack besides begins at a value that changes nothing.
+    description["unsaved"] = r"guide\.(added\..*|encoders\.\d+\.bias)|model\.nodes\.\d+\.centre"
+    parameters |= {key: _as_blends(parameters[key]) for key in parameters.keys() & {"likelihoods"}}
     facts["engine_facts_"] = facts.get("slots_", {})
     if "draw_shape_" in facts:
         facts["engine_facts_"] = {
             "draw_shape": facts["draw_shape_"],
             "digest": facts["training_digest_"],
         }
+    facts["engine_facts_"] = facts["engine_facts_"] | {"start": {}}
     if facts.get("slots_"):
         facts["priors_"] = replace(facts["priors_"], alpha=STANDARD_ALPHA)  # Whatever was asked.
         for rnn in "model.topics.sticks", "model.topics.links":
@@ -49,6 +52,13 @@ def from_format_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> No
     for old, new in moves.items():
         for name in [name for name in tensors if name.startswith(old)]:
             tensors[new + name.removeprefix(old)] = tensors.pop(name)
+
+
+def _as_blends(option: Any) -> Any:
+    """What format 1 calls "gaussian" is now "blend"."""
+    if isinstance(option, dict):
+        return {name: _as_blends(choice) for name, choice in option.items()}
+    return "blend" if option == "gaussian" else option
 
 
 def _anchor(modality: str, facts: dict[str, Any], tensors: dict[str, Tensor]) -> float:

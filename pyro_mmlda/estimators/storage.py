@@ -20,11 +20,13 @@ from pyro_mmlda.growth.controller import Growth
 from pyro_mmlda.io import archive
 from pyro_mmlda.mcmc.sampling import Sampling
 from pyro_mmlda.models.priors import Concentrations, Priors
+from pyro_mmlda.start.choices import Choice
 from pyro_mmlda.svi.training import Training
 
 _RECORDS = {
     record.__name__: record
     for record in (
+        Choice,
         Concentrations,
         Concept,
         Covariates,

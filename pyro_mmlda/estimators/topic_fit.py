@@ -64,6 +64,19 @@ class TopicFit(Estimator):
         """The multiplier of each modality's log-likelihood."""
         return dict(self.weighting_.multipliers)
 
+    @property
+    def start_(self) -> pd.DataFrame:
+        """Each choice that the data made for a concept, with its value and its reason."""
+        self._check_fitted()
+        rows = [
+            (concept, name, choice.value, choice.reason)
+            for concept, choices in self.engine_facts_["start"].items()
+            for name, choice in choices.items()
+        ]
+        return pd.DataFrame(rows, columns=["concept", "choice", "value", "reason"]).set_index(
+            ["concept", "choice"]
+        )
+
     def _fitter(self) -> Fitter:
         raise NotImplementedError
 

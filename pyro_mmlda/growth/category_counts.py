@@ -1,39 +1,59 @@
-"""Partitions of the rows into one concept's categories."""
+"""How many categories a concept has."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable
 
-import torch
-from torch import Tensor
+from pyro_mmlda.growth.controller import LEAST_TOTAL_GAIN
+from pyro_mmlda.start.clustering import Clustering, Clusters
 
-from pyro_mmlda.growth.controller import Partition
-from pyro_mmlda.start.clustering import cluster, dissolve, evidence, refine
-from pyro_mmlda.start.views import View, left_out_scores
+_GROWTH = 1.2
+_RESTARTS = 2
+_PRICE, _PRICE_OF_PEAK = 0.12, 0.03
+"""The relative gain that a relative rise of the number must bring."""
+_GRAPH_SAY = 1.5
+_FARTHEST_PEAK = 2.5
 
-LEAST_SHARE = 0.12
-"""Real rows vary more than multinomials do, so that any split of them gains something. A category
-must gain this share of what the earlier ones did, a ratio that row length and count leave alone."""
 
+def count_categories(
+    clustering: Clustering, cap: int, patience: int, record: Callable[[str, int, float], None]
+) -> int:
+    """Try ever larger numbers, and then those between the best one's neighbours.
 
-class Clusterings:
-    """The start's clusters at each size, judged by how well they predict rows left out."""
+    Where the model is true, the evidence peaks at the true number. Real rows vary more, so that
+    any split gains something. There the neighbour graph, which objects to cuts through a class,
+    has a say too.
+    """
+    n_rows = int(clustering.embedded.sum())
+    tried: dict[int, Clusters] = {}
 
-    def __init__(self, views: list[View]) -> None:
-        self.views = views
-        self.present = torch.stack([view.observed for view in views]).any(0)
+    def peaked(size: int) -> float:
+        return tried[size].gain / size**_PRICE_OF_PEAK
 
-    def whole(self) -> Partition:
-        return self._partition(self.present[:, None].float())
+    def balanced(size: int) -> float:
+        return tried[size].gain * tried[size].agreement ** _GRAPH_SAY / size**_PRICE
 
-    def larger(self, current: Partition, attempt: int) -> Partition:
-        return self._partition(cluster(self.views, current.size + 1 + attempt))
+    def attempt(size: int) -> None:
+        tried[size] = clustering.along_graph(size, _RESTARTS)[0]
 
-    def smaller(self, current: Partition) -> Iterator[Partition]:
-        """Without the smallest cluster."""
-        smallest = int(current.members.sum(0).argmin())
-        members = dissolve(left_out_scores(self.views, current.members), current.members, smallest)
-        yield self._partition(
-            refine(self.views, members[:, torch.arange(current.size) != smallest])
+    size, failures, most = 1, 0, min(cap, max(1, n_rows // 2))
+    attempt(size)
+    while size < most and failures < patience:
+        attempt(size := min(most, math.ceil(size * _GROWTH)))
+        peak, compromise = max(tried, key=peaked), max(tried, key=balanced)
+        failures = (
+            0 if size in (compromise, min(peak, _FARTHEST_PEAK * compromise)) else failures + 1
         )
-
-    def _partition(self, members: Tensor) -> Partition:
-        return Partition(members, evidence(self.views, members))
+        record("refuse" if failures else "accept", size, tried[size].gain * n_rows)
+    peak, compromise = max(tried, key=peaked), max(tried, key=balanced)
+    score = peaked if peak <= _FARTHEST_PEAK * compromise else balanced
+    while True:
+        best = max(tried, key=score)
+        below = max((size for size in tried if size < best), default=best)
+        above = min((size for size in tried if size > best), default=best)
+        if not (between := {(below + best) // 2, (best + above) // 2} - tried.keys()):
+            break
+        for size in sorted(between):
+            attempt(size)
+    best = best if tried[best].gain * n_rows >= LEAST_TOTAL_GAIN else 1
+    record("accept", best, tried[best].gain * n_rows)
+    return best

@@ -13,7 +13,7 @@ from pyro_mmlda.data.checks import check_name, positive_integer, refuse_unused
 from pyro_mmlda.data.structure import TOPICS
 from pyro_mmlda.svi.training import Record
 
-_LEAST_TOTAL_GAIN = 8.0
+LEAST_TOTAL_GAIN = 8.0
 """In nats. A few small gains happen by chance in a few dozen rows, and are no structure."""
 
 
@@ -77,19 +77,9 @@ Rule: TypeAlias = Callable[[Partition, Partition], tuple[bool, float]]
 """Whether to go from one partition to a larger one, and the figure that decided it."""
 
 
-@dataclass
-class EvidenceRule:
-    """Accept if the evidence rises, by at least `least_share` of what earlier classes gave each."""
-
-    least_share: float = 0.0
-    _first: float | None = None
-
-    def __call__(self, current: Partition, proposal: Partition) -> tuple[bool, float]:
-        if self._first is None:
-            self._first = current.evidence
-        usual = (current.evidence - self._first) / max(current.size - 1, 1)
-        gain = proposal.evidence - current.evidence
-        return gain > self.least_share * usual * (proposal.size - current.size), gain
+def evidence_rule(current: Partition, proposal: Partition) -> tuple[bool, float]:
+    gain = proposal.evidence - current.evidence
+    return gain > 0, gain
 
 
 @dataclass
@@ -134,12 +124,10 @@ class GrowthController:
             # A class that only replaces another is no success, so growth always ends.
             failures = 0 if current.size > largest else failures + 1
             largest = max(largest, current.size)
-        if current.size > 1 and current.evidence - whole.evidence < _LEAST_TOTAL_GAIN:
+        if current.size > 1 and current.evidence - whole.evidence < LEAST_TOTAL_GAIN:
             self.record("remove", 1, whole.evidence - current.evidence)
             current = whole
-        if current.size >= self.cap:
-            message = f"{self.level!r} grew to its cap of {self.cap}. Raise the cap in Growth."
-            warnings.warn(message, stacklevel=2)
+        warn_at_cap(self.level, current.size, self.cap)
         return current
 
     def prune(self, current: Partition) -> Partition:
@@ -153,7 +141,24 @@ class GrowthController:
         return current
 
     def record(self, decision: str, size: int, evidence: float) -> None:
-        self.history.append(
-            {"stage": "growth", "level": self.level, "decision": decision}
-            | {"size": size, "evidence": evidence}
-        )
+        record_decision(self.history, self.level, decision, size, evidence)
+
+
+def record_decision(
+    history: list[Record], level: str, decision: str, size: int, evidence: float
+) -> None:
+    history.append(
+        {
+            "stage": "growth",
+            "level": level,
+            "decision": decision,
+            "size": size,
+            "evidence": evidence,
+        }
+    )
+
+
+def warn_at_cap(level: str, size: int, cap: int) -> None:
+    if size >= cap:
+        message = f"{level!r} grew to its cap of {cap}. Raise the cap in Growth."
+        warnings.warn(message, stacklevel=3)

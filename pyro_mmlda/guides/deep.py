@@ -1,8 +1,8 @@
 """Deep-mMLDA's amortized guide."""
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial, reduce
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.guides.added import automatic_guide
-from pyro_mmlda.guides.evidence import ConceptEvidence, Evidence, ParentEvidence
+from pyro_mmlda.guides.encoders import NormalEncoder
+from pyro_mmlda.guides.evidence import ConceptEvidence, Evidence, HeldEvidence, ParentEvidence
 from pyro_mmlda.guides.following import Following, Noting
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.calls import calling, current_call, rows_plate
@@ -44,7 +45,7 @@ class DeepGuide(nn.Module):
         self.__dict__["model"] = model
         self.hiding, self.encoders, structure = hiding, Named(encoders), model.structure
         members = {concept: names for concept, names in structure.members.items() if names}
-        self.concepts = Named(
+        self.concepts: Named[nn.Module] = Named(
             {c: ConceptEvidence(len(names), structure.sizes[c]) for c, names in members.items()}
         )
         self.added: Named[nn.Module] = Named({})
@@ -158,12 +159,36 @@ class DeepGuide(nn.Module):
     def votes(self, modality: str, batch: Batch) -> Tensor:
         """A modality's vote for each category, without what its covariates alone would say."""
         effects, x = self.model.likelihoods[modality].content_effects, batch.values[modality]
-        if effects is None:
-            return self.encoders[modality](x)
-        if effects.is_real:
-            return self.encoders[modality](x.to_dense() - effects(batch).detach())
+        encoder = self.encoders[modality]
+        if effects and effects.is_real:
+            x = x.to_dense() - effects(batch).detach()
+        votes = (
+            encoder(x, modality in batch.holes)
+            if isinstance(encoder, NormalEncoder)
+            else encoder(x)
+        )
         # Dividing counts by an effect would magnify their noise, so the votes are corrected.
-        return self.encoders[modality](x) - self.corrections[modality](batch)
+        return votes - self.corrections[modality](batch) if modality in self.corrections else votes
+
+    def hold(self, concept: str) -> None:
+        """Let a concept's votes count as they are, without a network that could overrule them."""
+        n_modalities = len(self.structure.members[concept])
+        self.concepts[concept] = HeldEvidence(n_modalities, self.structure.sizes[concept])
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Within it, training does not change the votes for the concepts that are held."""
+        held = [c for c, network in self.concepts.items() if isinstance(network, HeldEvidence)]
+        names = [name for concept in held for name in self.structure.members[concept]]
+        voters = nn.ModuleList(
+            [self.encoders[m] for m in names]
+            + [self.corrections[m] for m in names if m in self.corrections]
+        )
+        voters.requires_grad_(False)
+        try:
+            yield
+        finally:
+            voters.requires_grad_(True)
 
     def _votes_for(self, concept: str, modality: str, votes: Tensor | None, n_rows: int) -> Tensor:
         size = self.structure.n_categories[concept]

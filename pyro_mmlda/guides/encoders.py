@@ -5,21 +5,31 @@ from torch import Tensor, nn
 
 from pyro_mmlda.data.batch import Values
 from pyro_mmlda.data.sparse_rows import SparseRows
+from pyro_mmlda.kernels.normals import Normals
 from pyro_mmlda.kernels.sparse import matmul, row_sums
 from pyro_mmlda.models.categories import Categories
 
+_DECISIVE_VOTE = 12.0
+
 
 class CountEncoder(nn.Module):
-    """A linear map of the square roots of a row's frequencies, which starts as naive Bayes."""
+    """A linear map of the square roots of a row's frequencies."""
 
     def __init__(self, start: Categories) -> None:
         super().__init__()
         log_frequencies = start.frequencies().log()
         self.weight = nn.Parameter((log_frequencies - log_frequencies.mean(0)).T.contiguous())
+        self.bias = nn.Parameter(torch.zeros(len(start.means)))
+
+    def features(self, x: Values) -> Values:
+        roots, scales = _roots(x)
+        if isinstance(roots, Tensor):
+            return roots * scales
+        return roots.with_values(roots.values * scales[roots.entry_rows(), 0])
 
     def forward(self, x: Values) -> Tensor:
         roots, scales = x.keep("roots", _roots) if isinstance(x, SparseRows) else _roots(x)
-        return matmul(roots, self.weight) * scales
+        return torch.addcmul(self.bias, matmul(roots, self.weight), scales)
 
 
 def _roots(x: Values) -> tuple[Values, Tensor]:
@@ -47,8 +57,40 @@ class RealEncoder(nn.Module):
         self.weight = nn.Parameter(means.T.contiguous())
         self.bias = nn.Parameter(-0.5 * means.square().sum(1) / means.shape[1] ** 0.5)
 
+    def features(self, x: Tensor) -> Tensor:
+        return ((x - self.centre) / self.unit).nan_to_num() / x.shape[1] ** 0.5
+
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.centre) / self.unit @ self.weight / x.shape[1] ** 0.5 + self.bias
+        return self.features(x) @ self.weight + self.bias
+
+
+class NormalEncoder(nn.Module):
+    """Each category's log-density, whose curved borders suit a few real features."""
+
+    centre: Tensor
+    unit: Tensor
+    means: Tensor
+    factors: Tensor
+
+    def __init__(self, start: Categories) -> None:
+        super().__init__()
+        assert start.normals is not None
+        self.register_buffer("centre", start.overall_mean())
+        self.register_buffer("unit", start.overall_scale())
+        self.register_buffer("means", start.normals.means.clone())
+        self.register_buffer("factors", start.normals.factors.contiguous().clone())
+        self.moves = nn.Parameter(torch.zeros_like(self.means))
+        self.stretches = nn.Parameter(torch.zeros_like(self.factors))
+        self.trust = nn.Parameter(torch.ones(len(start.means)))
+        self.bias = nn.Parameter(torch.zeros(len(start.means)))
+
+    def forward(self, x: Tensor, holes: bool = True) -> Tensor:
+        normals = Normals(self.means, self.factors).moved(self.moves, self.stretches)
+        found = normals.log_densities((x - self.centre) / self.unit, holes)
+        # Far categories all get the same vote, or their distances would swamp the logits.
+        gaps = found - found.amax(1, keepdim=True)
+        votes = _DECISIVE_VOTE * (self.trust * gaps / _DECISIVE_VOTE).tanh()
+        return votes - votes.mean(1, keepdim=True) + self.bias
 
 
 class UserEncoder(nn.Module):
@@ -64,4 +106,6 @@ class UserEncoder(nn.Module):
         self.votes = nn.Linear(n_outputs, n_categories)
 
     def forward(self, x: Values) -> Tensor:
-        return self.votes(self.module(x.to_dense().unflatten(1, self.shape)).flatten(1))
+        return self.votes(
+            self.module(x.to_dense().nan_to_num().unflatten(1, self.shape)).flatten(1)
+        )

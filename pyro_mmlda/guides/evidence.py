@@ -10,7 +10,7 @@ from torch.nn.functional import hardtanh, pad
 from pyro_mmlda.distributions import DiagonalNormal
 
 _HIDDEN_UNITS = 32
-_FIRST_VOTE_SHARE = 0.5
+FIRST_VOTE_SHARE = 0.5
 
 
 class Evidence(NamedTuple):
@@ -40,7 +40,7 @@ class ConceptEvidence(nn.Module):
     def __init__(self, n_modalities: int, n_latents: int) -> None:
         super().__init__()
         n_inputs = n_modalities * (n_latents + 1)
-        summing = _FIRST_VOTE_SHARE * torch.eye(n_latents).repeat(n_modalities, 1)
+        summing = FIRST_VOTE_SHARE * torch.eye(n_latents).repeat(n_modalities, 1)
         self.hidden = nn.Parameter(torch.randn(n_inputs, _HIDDEN_UNITS) / (3 * n_inputs) ** 0.5)
         self.direct = nn.Parameter(pad(summing, (0, 0, 0, n_modalities)))
         self.correction = nn.Parameter(torch.zeros(_HIDDEN_UNITS, n_latents))
@@ -54,6 +54,31 @@ class ConceptEvidence(nn.Module):
         # Bounded hidden units keep the log-precision finite, whatever the input.
         log_precision = torch.addmm(self.base_confidence, hidden, self.confidence)
         return Evidence(mean, log_precision.exp() * seen)
+
+
+class HeldEvidence(nn.Module):
+    """The sum of the modalities' votes. It learns how far to trust them, but keeps their order.
+
+    The inputs are those of `ConceptEvidence`.
+    """
+
+    step_scale = 2.0
+
+    def __init__(self, n_modalities: int, n_latents: int) -> None:
+        super().__init__()
+        self.shape, n_inputs = (n_modalities, n_latents), n_modalities * (n_latents + 1)
+        self.hidden = nn.Parameter(torch.randn(n_inputs, _HIDDEN_UNITS) / (3 * n_inputs) ** 0.5)
+        self.trust = nn.Parameter(torch.zeros(_HIDDEN_UNITS + n_modalities + 1, 3))
+
+    def forward(self, inputs: Tensor, seen: Tensor) -> Evidence:
+        votes, flags = inputs[:, : -self.shape[0]], inputs[:, -self.shape[0] :]
+        hidden = hardtanh(inputs.mm(self.hidden)) * _HIDDEN_UNITS**-0.5
+        sharpness, usual, lead = (
+            torch.cat([hidden, flags, seen], 1).mm(self.trust).exp().split(1, 1)
+        )
+        mean = votes.unflatten(1, self.shape).sum(1) * (FIRST_VOTE_SHARE * sharpness)
+        # Counts say much about the logit of a row's own category, and only bound the others.
+        return Evidence(mean, torch.addcmul(usual, lead, mean.detach().softmax(1)) * seen)
 
 
 class ParentEvidence(nn.Module):

@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 
 
-def leading_subspace(
-    times_gram: Callable[[Tensor], Tensor], n_rows: int, rank: int, n_steps: int
-) -> Tensor:
-    """(rows, rank): nearly the leading eigenvectors' span, from products with a Gram matrix."""
-    basis = torch.randn(n_rows, rank)
+def leading_subspace(times_gram: Callable[[Tensor], Tensor], basis: Tensor, n_steps: int) -> Tensor:
+    """From a random (rows, rank) basis to nearly the span of a Gram matrix's top eigenvectors."""
     for _ in range(n_steps):
         basis = orthonormal(times_gram(basis))
     return basis

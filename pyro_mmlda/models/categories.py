@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pyro_mmlda.kernels.normals import Normals
+
 SMOOTHING = 0.1
 """The count added to every feature of a cluster."""
 
@@ -23,11 +25,17 @@ class Categories:
     """The prior count of each feature."""
     anchor: float = 0.0
     """The multiple of `sizes` that counts as prior observations of `means`."""
+    normals: Normals | None = None
+    """For real values, each category's normal, in units of `overall_scale` about `overall_mean`."""
+    are_classes: bool = True
+    """Whether each row is of one category."""
 
     @classmethod
-    def blank(cls, n_categories: int, width: int) -> "Categories":
+    def blank(cls, n_categories: int, width: int, are_classes: bool = True) -> "Categories":
         """Only the shapes, for modules whose state is about to be loaded."""
-        return cls(torch.ones(n_categories, width), torch.ones(n_categories), torch.ones(width))
+        means, sizes = torch.ones(n_categories, width), torch.ones(n_categories)
+        normals = Normals.of(torch.zeros(1, width), sizes[None])
+        return cls(means, sizes, torch.ones(width), normals=normals, are_classes=are_classes)
 
     def counts(self) -> Tensor:
         return self.means * self.sizes[:, None]

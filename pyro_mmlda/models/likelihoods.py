@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import TypeAlias, get_args
 
-import pyro.distributions as dist
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
@@ -14,9 +13,15 @@ from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.schema import Kind
 from pyro_mmlda.distributions import MixtureMultinomial, ProductMultinomial
 from pyro_mmlda.distributions.multinomial import ShiftedMixture, ShiftedProduct
+from pyro_mmlda.distributions.normal import PartlyKnownNormal
+from pyro_mmlda.distributions.normal_mixture import ClassBound, NormalMixture
+from pyro_mmlda.kernels.normals import Normals, prior_rows
 from pyro_mmlda.models.calls import Part
 from pyro_mmlda.models.categories import Categories
 from pyro_mmlda.models.effects import ContentEffects
+
+_LEAST_ROWS = 0.01
+"""These hold the mean of a category that has no rows."""
 
 
 class Likelihood(Part):
@@ -24,6 +29,8 @@ class Likelihood(Part):
 
     kind: Kind = "counts"
     """"real" allows negative values. Under "tokens" a row of zeros is missing."""
+    takes_holes = False
+    """Whether its distribution integrates out the NaN in a row of real values."""
 
     modality: str
     """The name of the one that it explains."""
@@ -56,6 +63,14 @@ class Likelihood(Part):
         """The mean row over (draws, rows, categories) proportions; for tokens, probabilities."""
         ones = draws.new_ones(draws.shape[1])
         return reduce(torch.add, (self(draw, ones).mean for draw in draws)) / len(draws)
+
+    def spread(self, draws: Tensor) -> Tensor:
+        """The standard deviation about `expected`."""
+        mean, ones = self.expected(draws), draws.new_ones(draws.shape[1])
+        rows = (self(draw, ones) for draw in draws)
+        return (
+            reduce(torch.add, (x.variance + (x.mean - mean) ** 2 for x in rows)) / len(draws)
+        ).sqrt()
 
 
 class _Multinomial(Likelihood):
@@ -100,9 +115,63 @@ class Product(_Multinomial):
 
 
 class Gaussian(Likelihood):
-    """`Normal(theta W, sigma)` for real values, with a scale for each feature."""
+    """`sum_l theta_l Normal(mu_l, Sigma_l)`: a real vector is one token, which draws its category.
+
+    Sigma is full for up to 12 features, and diagonal beyond.
+    """
 
     kind: Kind = "real"
+    takes_holes = True
+    centre: Tensor
+    unit: Tensor
+    first_means: Tensor
+    first_factors: Tensor
+    prior_means: Tensor
+    prior_factors: Tensor
+    mean_rows: Tensor
+    spread_rows: Tensor
+
+    def setup(self, start: Categories) -> None:
+        assert start.normals is not None
+        normals, self.are_classes = start.normals, start.are_classes
+        buffers = {
+            "centre": start.overall_mean(),
+            "unit": start.overall_scale(),
+            "first_means": normals.means,
+            "first_factors": normals.factors,
+            "prior_means": normals.means.clone(),
+            "prior_factors": normals.pooled(start.sizes).factors.clone(),
+            "mean_rows": start.anchor * start.sizes + _LEAST_ROWS,
+            "spread_rows": torch.full_like(start.sizes, prior_rows(len(start.variances))),
+        }
+        for name, value in buffers.items():
+            self.register_buffer(name, value.contiguous())
+        # Changes are in units of each category's own first spread, so one rate suits any data.
+        self.moves = nn.Parameter(torch.zeros_like(normals.means))
+        self.stretches = nn.Parameter(torch.zeros_like(self.first_factors))
+
+    def normals(self) -> Normals:
+        return Normals(self.first_means, self.first_factors).moved(self.moves, self.stretches)
+
+    def forward(self, proportions: Tensor, totals: Tensor) -> TorchDistribution:
+        form = ClassBound if self.training and self.are_classes else NormalMixture
+        centre, holes = self.centre + self.content_shift(), self.modality in self.batch.holes
+        return form(proportions, self.normals(), centre, self.unit, holes)
+
+    def log_prior(self) -> Tensor:
+        prior = Normals(self.prior_means, self.prior_factors)
+        return self.normals().imaginary_log_likelihood(prior, self.mean_rows, self.spread_rows)
+
+    def remember(self, rows: Tensor, length: float) -> None:
+        self.prior_means, self.prior_factors = (x.detach() for x in self.normals())
+        self.mean_rows, self.spread_rows = rows + _LEAST_ROWS, rows + prior_rows(len(self.unit))
+
+
+class Blend(Likelihood):
+    """`Normal(theta W, sigma)`, for real values that are blends of their categories'."""
+
+    kind: Kind = "real"
+    takes_holes = True
     centre: Tensor
     unit: Tensor
     anchor_means: Tensor
@@ -119,7 +188,7 @@ class Gaussian(Likelihood):
 
     def forward(self, proportions: Tensor, totals: Tensor) -> TorchDistribution:
         mean = self.centre + proportions @ self.means * self.unit + self.content_shift()
-        return dist.Normal(mean, self._scale() * self.unit).to_event(1)
+        return PartlyKnownNormal(mean, self._scale() * self.unit)
 
     def log_prior(self) -> Tensor:
         gaps = (self.means - self.anchor_means) / self._scale()
@@ -135,7 +204,7 @@ class Gaussian(Likelihood):
 
 LikelihoodsOption: TypeAlias = Mapping[str, str | Likelihood] | str | Likelihood | None
 
-BUILT_IN = {"mixture": Mixture, "product": Product, "gaussian": Gaussian}
+BUILT_IN = {"mixture": Mixture, "product": Product, "gaussian": Gaussian, "blend": Blend}
 
 
 def resolve_likelihoods(option: LikelihoodsOption, names: Iterable[str]) -> dict[str, Likelihood]:

@@ -62,11 +62,22 @@ class NormalLink(Link):
 class SoftmaxLink(NormalLink):
     """A set number of categories, with `theta = softmax(z)`."""
 
+    centre: Tensor
+
     def __init__(self, node: str, structure: Structure, priors: Concentrations) -> None:
         super().__init__(node, structure, priors)
         self.n_latents = size = structure.sizes[node]
         self.prior_scale = normal_scale(priors.alpha, size)
+        self.register_buffer("centre", torch.zeros(size))
         self.links = nn.ParameterList(torch.zeros(size, n) for n in self.sizes.values())
+
+    def prior(self, origin: Tensor) -> TorchDistribution:
+        return DiagonalNormal(self.centre, origin + self.prior_scale)
+
+    def expect(self, sizes: Tensor) -> None:
+        """Centre the prior on classes of these sizes, or a rare one would absorb other rows."""
+        logits = (sizes + 1).log()
+        self.centre.copy_(logits - logits.mean())
 
     def proportions(self, z: Tensor) -> Tensor:
         return z.softmax(-1)

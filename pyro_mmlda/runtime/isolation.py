@@ -37,6 +37,11 @@ def resolve_seed(random_state: Any) -> int:
     return int(np.random.default_rng(random_state).integers(2**62))
 
 
+def torch_generator() -> torch.Generator:
+    """One of its own, seeded from PyTorch's."""
+    return torch.Generator().manual_seed(int(torch.randint(2**62, ())))
+
+
 def numpy_generator() -> np.random.Generator:
     """A NumPy generator seeded from PyTorch's, so that one seed governs both."""
     return np.random.default_rng(int(torch.randint(2**62, ())))

@@ -1,127 +1,161 @@
 """Label-free clusters of rows, from which every fit starts.
 
 The likelihood has many optima and SVI stays near the first it meets, so this decides the result.
+Real classes are seldom the likelihood's best clusters, so k-means along the neighbour graph
+stands unless a rival is clearly likelier and the graph does not object.
 """
 
+import math
+from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn.functional import one_hot
+from torch import Generator, Tensor
+from torch.nn.functional import normalize, one_hot, pad
 
-from pyro_mmlda.kernels.kmeans import find_centres
-from pyro_mmlda.runtime.isolation import numpy_generator
-from pyro_mmlda.start.views import View, embed, left_out_scores
+from pyro_mmlda.kernels.normals import WIDEST_FULL
+from pyro_mmlda.start import kmeans, mixtures
+from pyro_mmlda.start.embedding import MAX_RANK, directions, principal_components
+from pyro_mmlda.start.neighbours import Neighbours
+from pyro_mmlda.start.views import Counts, View, left_out_scores
 
-_MAX_RANK = 128
-_KMEANS_ROWS = 3000
-_EM_STEPS = 10
-_MAX_REPAIRS = 6
-_REPAIR_SMOOTHING = 0.5
-"""With less, merging two clusters of sparse rows would seem to cost nothing."""
-_SPARE_SHARE = 0.25
-"""A cluster may be redundant if its rows prefer it this much less than is usual."""
-_CLEAR_RATIO = 15.0
-"""How many times a split must gain what the merge that pays for it loses."""
-_SMOOTHINGS = 0.1, 0.5, 2.0
-"""Too little smoothing would count against small clusters, so each size takes its best."""
-
-
-def cluster(views: list[View], n_clusters: int) -> Tensor:
-    """One-hot (rows, clusters) memberships. Rows with nothing observed are all zero."""
-    present = torch.stack([view.observed for view in views]).any(0)
-    points = embed(views, min(3 * n_clusters + 1, _MAX_RANK))
-    labels = _kmeans(points, present, n_clusters)
-    members = refine(views, one_hot(labels, n_clusters) * present[:, None].float())
-    for _ in range(_MAX_REPAIRS if 2 < n_clusters < present.sum() else 0):
-        if (repaired := _repair(views, points, members)) is None:
-            break
-        members = refine(views, repaired)
-    return members
+_WHITENING = 0.25
+"""The power of its own deviation by which a component is divided, so that small classes show."""
+_STEPS_PER_DOUBLING = 1.2
+"""Of smoothing, for each doubling of the rows in a cluster."""
+_RESTARTS = 4
+_CLEARLY_BETTER = 1.05
+_MAX_EXCHANGES = 6
+_MAX_PRUNED = 20
+_TRIAL_CLUSTERS = 10
+_HALF_SAY = 0.3
+"""In nats a row: a view whose own clusters gain this much has half a full say."""
 
 
-def refine(views: list[View], members: Tensor, n_steps: int = _EM_STEPS) -> Tensor:
-    """Hard EM in which a row does not count towards its own cluster, where it would stay stuck."""
-    present = members.sum(1, keepdim=True)
-    for _ in range(n_steps):
-        scores = left_out_scores(views, members)
-        moved = one_hot(scores.argmax(1), members.shape[1]) * present
-        # The rows of a cluster that would vanish stay where they are.
-        while (stays := members @ (moved.sum(0) == 0).float() > 0).any():
-            moved[stays] = members[stays]
-        n_moves = (moved != members).sum() / 2
-        members = moved
-        if n_moves <= len(members) / 500:
-            break
-    return members
+class Clusters(NamedTuple):
+    members: Tensor
+    """One-hot (rows, clusters), with zeros in the rows that have nothing observed."""
+    method: str
+    gain: float
+    """How much better than one cluster they predict a row that is left out, in nats."""
+    agreement: float
+    """With the neighbour graph."""
+
+    def describe(self) -> str:
+        return (
+            f"They gain {self.gain:.3g} nats on a row that is left out, and {self.agreement:.0%} "
+            "of a cluster's neighbours are its own."
+        )
 
 
-def evidence(views: list[View], members: Tensor) -> float:
-    """How well clusters predict rows that are left out of them, comparably across their number."""
-    best = max(
-        float(row_evidence(left_out_scores(views, members, smoothing), members).sum())
-        for smoothing in _SMOOTHINGS
-    )
-    # Each row chose its cluster, which flatters the others' predictions of it a little.
-    return best - 0.02 * float(members.sum()) * (members.shape[1] > 1)
+class Clustering:
+    """Some views of the same rows, ready to be divided into any number of clusters."""
+
+    def __init__(self, views: list[View], generator: Generator) -> None:
+        self.views, self.generator = views, generator
+        self.present = torch.stack([view.observed for view in views]).any(0)
+        self.embedded = torch.stack([view.embedded for view in views]).any(0)
+        self.baseline = mixtures.evidence(views, self.present[:, None].float())
+        own = [principal_components(v.features(), v.embedded, MAX_RANK, generator) for v in views]
+        self.says, self.points, spaces = [1.0], own[0], []
+        if len(views) > 1:
+            says = [self._say(view, points) for view, points in zip(views, own, strict=True)]
+            self.says = [say / sum(says) for say in says]
+            spaces = [(x, v.embedded, s) for x, v, s in zip(own, views, self.says, strict=True)]
+            joined = torch.cat([_scaled(*space) for space in spaces], 1)
+            self.points = principal_components(joined, self.embedded, MAX_RANK, generator)
+        self.graph = Neighbours.of([(self.points, self.embedded, 1.0), *spaces], generator)
+
+    def divide(self, n_clusters: int) -> Clusters:
+        size = min(n_clusters, int(self.embedded.sum()))
+        usual, fine = self.along_graph(size)
+        if size > 1:
+            merit = partial(_merit, usual=usual)
+            rival = self._climb(max(usual, *self._rivals(fine, size), key=merit), usual)
+            usual = self._polished(
+                rival if merit(rival) > _CLEARLY_BETTER * merit(usual) else usual
+            )
+        return usual._replace(members=pad(usual.members, (0, n_clusters - size)))
+
+    def along_graph(self, size: int, n_restarts: int = _RESTARTS) -> tuple[Clusters, list[Tensor]]:
+        """k-means of points that the graph has smoothed, and the finer clusters of each try."""
+        n_steps = round(_STEPS_PER_DOUBLING * math.log2(int(self.embedded.sum()) / size))
+        points = normalize(self.graph.smooth(self._directions(size), n_steps))[self.embedded]
+        best, fine = kmeans.cluster(points, size, self.generator, n_restarts)
+        return self.judge(self._completed(best), "k-means along the neighbour graph"), fine
+
+    def judge(self, members: Tensor, method: str) -> Clusters:
+        gain = (mixtures.evidence(self.views, members) - self.baseline) / int(self.present.sum())
+        return Clusters(members, method, gain, self.graph.agreement(members))
+
+    def _rivals(self, fine: list[Tensor], size: int) -> Iterator[Clusters]:
+        """k-means would rather halve a large class than notice a small or a long one."""
+        cuts = []
+        for members in map(self._completed, fine):
+            links = self.graph.links(members)
+            cuts.append(kmeans.merge(members, links, links.sum(1), size))
+        yield self.judge(max(cuts, key=self.graph.agreement), "a cut of the neighbour graph")
+        if all(view.x.shape[1] <= WIDEST_FULL for view in self.views):
+            most = kmeans.merge_nearest(self._directions(size), members, size + _MAX_PRUNED)
+            yield self.judge(mixtures.prune(self.views, most, size), "pruning a larger mixture")
+
+    def _climb(self, best: Clusters, usual: Clusters) -> Clusters:
+        """Spend the most redundant cluster on splitting another, for as long as that helps."""
+        views, points = self.views, self._directions(best.members.shape[1])
+        method, members = f"{best.method}, improved by the likelihood", best.members
+        for _ in range(_MAX_EXCHANGES):
+            split = mixtures.split_one(views, members, kmeans.halve(points, members))
+            exchanged = mixtures.drop_one(views, split)
+            tries = [
+                best,
+                *(self.judge(m, method) for m in (exchanged, mixtures.refine(views, exchanged))),
+            ]
+            found = max(tries, key=partial(_merit, usual=usual))
+            if _merit(found, usual) <= 1.01 * _merit(best, usual):
+                return found
+            best, members = found, found.members
+        return best
+
+    def _polished(self, found: Clusters) -> Clusters:
+        """By EM, if neither witness objects. Sparse rows' neighbours are too noisy to object."""
+        polished = self.judge(
+            mixtures.refine(self.views, found.members), f"{found.method}, then EM"
+        )
+        is_sparse = all(isinstance(view, Counts) and view.is_sparse() for view in self.views)
+        is_agreed = is_sparse or polished.agreement >= 0.99 * found.agreement
+        return polished if is_agreed and polished.gain > found.gain else found
+
+    def _directions(self, n_clusters: int) -> Tensor:
+        leading = self.points[:, : 3 * n_clusters + 1]
+        return directions(leading / leading.square().mean(0).clamp_min(1e-30) ** (_WHITENING / 2))
+
+    def _completed(self, of_embedded: Tensor) -> Tensor:
+        """For all rows. Those that have no place among the points go by their likelihood."""
+        members = of_embedded.new_zeros(len(self.present), of_embedded.shape[1])
+        members[self.embedded] = of_embedded
+        if (rest := self.present & ~self.embedded).any():
+            likeliest = left_out_scores(self.views, members)[rest].argmax(1)
+            members[rest] = one_hot(likeliest, members.shape[1]).to(members)
+        return members
+
+    def _say(self, view: View, points: Tensor) -> float:
+        """From 0 to 1: a view counts as far as it has clusters of its own, which noise has not."""
+        seen, n_rows = view.embedded, int(view.embedded.sum())
+        size = min(_TRIAL_CLUSTERS, max(2, n_rows // 20), n_rows)
+        members = points.new_zeros(len(points), size)
+        members[seen] = kmeans.cluster(
+            directions(points[seen, : 3 * size]), size, self.generator, 1
+        )[0]
+        whole = members.sum(1, keepdim=True)
+        gain = (mixtures.evidence([view], members) - mixtures.evidence([view], whole)) / n_rows
+        return 1 / (1 + _HALF_SAY / max(gain, 1e-3))
 
 
-def row_evidence(scores: Tensor, members: Tensor) -> Tensor:
-    """Each row's log-likelihood under the mixture of clusters that the other rows make."""
-    others = members.sum(0) - members
-    log_shares = (others / others.sum(1, keepdim=True).clamp_min(1) + 1e-30).log()
-    return (scores + log_shares).logsumexp(1).double() * members.sum(1)
+def _merit(clusters: Clusters, usual: Clusters) -> float:
+    return max(clusters.gain, 0) * min(1, clusters.agreement / max(usual.agreement, 1e-9)) ** 2
 
 
-def dissolve(scores: Tensor, members: Tensor, cluster: int) -> Tensor:
-    """Empty a cluster, by giving its rows to their next best."""
-    scores = scores.index_fill(1, torch.tensor(cluster), -torch.inf)
-    moved = one_hot(scores.argmax(1), members.shape[1]).float()
-    return torch.where(members[:, [cluster]] > 0, moved, members)
-
-
-def _repair(views: list[View], points: Tensor, members: Tensor) -> Tensor | None:
-    """Spend a nearly redundant cluster on splitting another, if that is clearly better.
-
-    k-means would rather halve a large class than notice a small one. Close calls are left to it,
-    since real classes are not multinomials and the likelihood judges them less well.
-    """
-    score = partial(left_out_scores, views, smoothing=_REPAIR_SMOOTHING)
-    scores = score(members)
-    best_two = scores.topk(2).values
-    margins = (best_two[:, 0] - best_two[:, 1]) @ members
-    spare = int(margins.argmin())
-    if margins[spare] > _SPARE_SHARE * margins.mean():
-        return None
-    merged = dissolve(scores, members, spare)
-    without = row_evidence(score(merged), merged)
-    cost = (row_evidence(scores, members) - without).sum().clamp_min(1)
-    halves = refine(views, _halve(points, merged), n_steps=3)
-    gains = (row_evidence(score(halves), halves) - without) @ merged.double()
-    parent = int(gains.argmax())
-    if gains[parent] < _CLEAR_RATIO * cost:
-        return None
-    leaving = halves[:, members.shape[1] + parent] > 0
-    merged[leaving] = torch.eye(members.shape[1])[spare]
-    return merged
-
-
-def _halve(points: Tensor, members: Tensor) -> Tensor:
-    """Split every cluster by a 2-means that begins at its centre and its farthest point."""
-
-    def centres(of: Tensor) -> Tensor:
-        return of.T @ points / of.sum(0).clamp_min(1)[:, None]
-
-    inner = centres(members)
-    outer = points[(torch.cdist(points, inner) * members).argmax(0)]
-    for _ in range(3):
-        far = members * (torch.cdist(points, outer) < torch.cdist(points, inner))
-        inner, outer = centres(members - far), centres(far)
-    return torch.cat([members - far, far], 1)
-
-
-def _kmeans(points: Tensor, present: Tensor, n_clusters: int) -> Tensor:
-    candidates = points[present]
-    chosen = candidates[torch.randperm(len(candidates))[: max(_KMEANS_ROWS, 30 * n_clusters)]]
-    centres = find_centres(chosen.numpy(), min(n_clusters, len(chosen)), numpy_generator())
-    return torch.cdist(points, torch.from_numpy(centres)).argmin(1)
+def _scaled(points: Tensor, seen: Tensor, say: float) -> Tensor:
+    """A view that few rows have counts for little, so that rows do not gather by what they have."""
+    return points * seen.sum() * math.sqrt(say) / points.norm().clamp_min(1e-30)

@@ -6,32 +6,34 @@ from typing import TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_mmlda.data.batch import CPU, Batch, Batcher
 from pyro_mmlda.data.sample import SampleSize, collect, draw_rows
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.data.structure import Structure
+from pyro_mmlda.kernels.normals import Normals
 from pyro_mmlda.kernels.sparse import transposed_matmul
 from pyro_mmlda.models.categories import SMOOTHING, Categories
 from pyro_mmlda.models.effects import ContentEffects
 from pyro_mmlda.models.priors import Concentrations
 from pyro_mmlda.start.batch_effects import estimate_effects
-from pyro_mmlda.start.clustering import cluster
-from pyro_mmlda.start.parts import Parts, find_parts
-from pyro_mmlda.start.views import Counts, View, are_exact_mixtures, view_of, without_covariates
+from pyro_mmlda.start.choices import Choice
+from pyro_mmlda.start.clustering import Clustering, Clusters
+from pyro_mmlda.start.kinds import choose_kind
+from pyro_mmlda.start.parts import Parts
+from pyro_mmlda.start.views import Counts, View, view_of, without_covariates
 
 SAMPLE_SIZE = SampleSize(least=1000, most=20_000, entries=16_000_000)
-CLASSES_ANCHOR = 0.2
-_PARTS_ANCHOR = 1.0
-"""An encoder's rough proportions would blur the parts, so the tokens behind them count in full."""
+_LEAST_SAY_OF_COUNTS = 0.25
+_PARTS_STEPS = 120
 
-Search: TypeAlias = Callable[[str, Structure, list[View], Mapping[str, Tensor]], Tensor]
-"""Finds a concept's memberships from all its views. The last argument has its children's."""
+Search: TypeAlias = Callable[[str, Structure, Clustering, Mapping[str, Tensor]], Clusters]
+"""Finds a concept's clusters. The last argument has its children's memberships."""
 
 
-def cluster_set_size(concept: str, structure: Structure, views: list[View], _: object) -> Tensor:
-    return cluster(views, structure.sizes[concept])
+def cluster_set_size(concept: str, structure: Structure, rows: Clustering, _: object) -> Clusters:
+    return rows.divide(structure.sizes[concept])
 
 
 @dataclass(frozen=True)
@@ -46,20 +48,27 @@ class Start:
     """The whole sample. Its real values are without the effects of covariates."""
     views: dict[str, View]
     effects: dict[str, ContentEffects]
-    members: dict[str, Tensor]
+    generator: Generator
+    members: dict[str, Tensor] = field(default_factory=dict)
     """Each concept's one-hot (rows, categories), with zeros where the concept is absent."""
     parts: dict[str, Parts] = field(default_factory=dict)
-    """For the concepts whose categories are parts of rows."""
-    exact: frozenset[str] = frozenset()
-    """The other concepts whose rows look like exact mixtures of their categories."""
+    """For the concepts whose counts have been loosened from clusters into parts."""
+    choices: dict[str, dict[str, Choice]] = field(default_factory=dict)
+    """By concept."""
 
     @classmethod
     def find(
-        cls, batcher: Batcher, structure: Structure, search: Search = cluster_set_size
+        cls,
+        batcher: Batcher,
+        structure: Structure,
+        generator: Generator,
+        kinds: Mapping[str, Choice],
+        search: Search = cluster_set_size,
     ) -> "Start":
+        """`kinds` are those of the concepts for which the data is not to decide."""
         data = batcher.data
         size = SAMPLE_SIZE.for_data(len(data), batcher.n_entries())
-        rows = draw_rows(data.observed.values(), size, per_mask=size // 10)
+        rows = draw_rows(data.observed.values(), size, size // 10, generator)
         sample = replace(batcher, data=collect(data, rows))
         coverage = {
             m: seen.sum() / data.observed[m].sum() for m, seen in sample.data.observed.items()
@@ -74,34 +83,52 @@ class Start:
         batch = replace(batch, values=batch.values | reals)
         views = {name: view_of(name, batch, batcher.schema) for name in structure.widths}
         for name in (name for name in effects if name not in reals):
-            views[name] = without_covariates(views[name], effects[name].design(batch))
-        members: dict[str, Tensor] = {}
+            views[name] = without_covariates(views[name], effects[name].design(batch), generator)
+        start = cls(sample, coverage, structure, batch, views, effects, generator)
         # Children come first, since their categories are among their parent's views.
         for concept in sorted(structure.members, key=lambda name: -len(structure.lineage(name))):
-            below = {child: members[child] for child in structure.children[concept]}
-            own = [views[name] for name in structure.members[concept]]
-            members[concept] = search(concept, structure, own + _category_views(below), below)
-        sizes = {concept: members[concept].shape[1] for concept in structure.members}
-        return cls(
-            sample, coverage, replace(structure, n_categories=sizes), batch, views, effects, members
-        )
+            start._cluster(concept, search, kinds.get(concept))
+        sizes = {concept: start.members[concept].shape[1] for concept in structure.members}
+        return replace(start, structure=replace(structure, n_categories=sizes))
 
-    def with_admixtures(self) -> "Start":
-        """Find the concepts whose rows are mixtures of their categories."""
-        parts, exact = {}, set()
-        for concept, names in self.structure.members.items():
-            if self.structure.children[concept]:
-                continue  # Its categories are classes of its children's.
-            views = [self.views[name] for name in names]
-            counted = {n: v for n, v in zip(names, views, strict=True) if isinstance(v, Counts)}
-            is_exact = are_exact_mixtures(views, self.structure.n_categories[concept])
-            if len(counted) == len(views) and (
-                found := find_parts(counted, self.members[concept], is_exact)
-            ):
-                parts[concept] = found
-            elif is_exact and not self.effects.keys() & set(names):
-                exact.add(concept)
-        return replace(self, parts=parts, exact=frozenset(exact))
+    def _cluster(self, concept: str, search: Search, stated: Choice | None) -> None:
+        names, children = self.structure.members[concept], self.structure.children[concept]
+        below = {child: self.members[child] for child in children}
+        generator = self.generator.clone_state()  # So a concept starts as it would alone.
+        rows = Clustering([self.views[m] for m in names] + _category_views(below), generator)
+        clusters = search(concept, self.structure, rows, below)
+        self.members[concept], size = clusters.members, clusters.members.shape[1]
+        says = dict(
+            zip([*names, *(f"concept {name}" for name in children)], rows.says, strict=True)
+        )
+        counted = {m: view for m in names if isinstance(view := self.views[m], Counts)}
+
+        def share_of_half() -> float:
+            return (
+                rows.along_graph(size // 2, 1)[0].gain / clusters.gain if clusters.gain > 0 else 0
+            )
+
+        if stated:
+            kind = stated
+        elif children or sum(says[name] for name in counted) < _LEAST_SAY_OF_COUNTS:
+            kind = Choice("classes", "Only plain counts could show that a row mixes categories.")
+        else:
+            kind = choose_kind(counted, clusters.members, share_of_half, generator)
+        if kind.value == "parts" and counted:
+            # A real value is one token, and so says little of a mixture.
+            self.parts[concept] = Parts.of(counted, clusters.members).improved(
+                counted, _PARTS_STEPS
+            )
+        self.choices[concept] = {
+            "kind": kind,
+            "clusters": Choice(clusters.method, clusters.describe()),
+            "says": Choice(says, "Each counts as far as it has clusters of its own."),
+        }
+        if concept in self.structure.automatic:
+            self.choices[concept]["n_categories"] = Choice(size, "It is the best in history_.")
+
+    def kind(self, concept: str) -> str:
+        return self.choices[concept]["kind"].value
 
     def some_rows(self) -> Batch:
         """From all over the sample, on the fit's device."""
@@ -113,51 +140,45 @@ class Start:
         return members * self.batch.observed[modality][:, None]
 
     def categories(self, modality: str, priors: Concentrations) -> Categories:
-        x, observed = self.batch.values[modality], self.batch.observed[modality]
-        totals = [self._totals(concept, modality) for concept in self.structure.owners(modality)]
-        n_owners = len(totals)
-        sizes, sums = (torch.cat(parts) / n_owners for parts in zip(*totals, strict=True))
+        x, owners = self.batch.values[modality], self.structure.owners(modality)
+        totals = [self._totals(concept, modality) for concept in owners]
+        sizes, sums = (torch.cat(parts) / len(owners) for parts in zip(*totals, strict=True))
         overall = sums.sum(0) / sizes.sum()
         means = torch.where(sizes[:, None] > 0, sums / sizes[:, None], overall)
+        found = Categories(
+            means,
+            sizes,
+            overall,  # A Poisson's variances; the true ones would take a dense matrix.
+            priors.beta[modality],
+            priors.anchor_of(modality) / float(self.coverage[modality]),
+            are_classes=all(self.kind(concept) == "classes" for concept in owners),
+        )
         if isinstance(x, SparseRows):
-            variances = overall  # A Poisson's; the true ones would take a dense matrix.
-        else:
-            variances = (
-                (x - self.members_of(modality) @ means / n_owners)[observed].square().mean(0)
-            )
-        anchor = self._per_sampled_row(modality, priors.anchor_of(modality))
-        return Categories(means, sizes, variances, priors.beta[modality], anchor)
+            return found
+        members, seen = self.members_of(modality), self.batch.observed[modality]
+        residuals = (x - members @ means / len(owners))[seen]
+        found = replace(found, variances=residuals.square().nanmean(0).nan_to_num())
+        standard = (x[seen] - found.overall_mean()) / found.overall_scale()
+        return replace(found, normals=Normals.of(standard, members[seen]))
 
     def _totals(self, concept: str, modality: str) -> tuple[Tensor, Tensor]:
         """The weighted number of rows in each of a concept's categories, and their sum."""
-        weights = self.batch.row_weights(modality)[:, None]
-        if parts := self.parts.get(concept):
+        weights, parts = self.batch.row_weights(modality)[:, None], self.parts.get(concept)
+        if parts and modality in parts.counts:
             return (parts.shares * weights).sum(0), parts.counts[modality].T.contiguous()
         x, members = self.batch.values[modality], self.members[concept] * weights
+        if modality in self.batch.holes:
+            # Each cluster's known values stand in for those that it lacks.
+            assert isinstance(x, Tensor)
+            known = members.T @ (~x.isnan()).to(x)
+            usual = x[self.batch.observed[modality]].nanmean(0).nan_to_num()
+            means = torch.where(known > 0, members.T @ x.nan_to_num() / known, usual)
+            return members.sum(0), means * members.sum(0)[:, None]
         return members.sum(0), transposed_matmul(x, members).T.contiguous()
 
-    def anchors(self) -> dict[str, float]:
-        """For each modality, the share of the start's tokens that counts in the prior."""
-
-        def anchor(owners: set[str]) -> float:
-            if owners & self.exact:
-                # Where the model is true its likelihood finds the categories, and anchors mislead.
-                return 0.0
-            return _PARTS_ANCHOR if owners & self.parts.keys() else CLASSES_ANCHOR
-
-        return {name: anchor(set(self.structure.owners(name))) for name in self.structure.widths}
-
-    def _per_sampled_row(self, modality: str, anchor: float) -> float:
-        """How many times each sampled row counts in the prior."""
-        coverage = float(self.coverage[modality])
-        if anchor and self.parts.keys() & set(self.structure.owners(modality)):
-            return max(anchor, CLASSES_ANCHOR / coverage)
-        return anchor / coverage
-
-
-def cluster_topics(members: Mapping[str, Tensor], n_topics: int) -> Tensor:
-    """One-hot (rows, topics): clusters of the rows by their categories."""
-    return cluster(_category_views(members), n_topics)
+    def cluster_topics(self, members: Mapping[str, Tensor], n_topics: int) -> Tensor:
+        """One-hot (rows, topics): clusters of the rows by their categories."""
+        return Clustering(_category_views(members), self.generator).divide(n_topics).members
 
 
 def _category_views(members: Mapping[str, Tensor]) -> list[View]:

@@ -3,18 +3,19 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
-from torch.nn.functional import normalize
+from torch import Generator, Tensor
 
 from pyro_mmlda.data.batch import Batch, Values
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.sparse_rows import SparseRows
+from pyro_mmlda.kernels.normals import WIDEST_FULL, Normals, prior_rows, with_strays
 from pyro_mmlda.kernels.sparse import matmul, row_sums, transposed_matmul
-from pyro_mmlda.kernels.subspaces import leading_subspace, orthonormal
 from pyro_mmlda.models.categories import SMOOTHING
+from pyro_mmlda.start.embedding import MAX_RANK, principal_components
 
-_POWER_STEPS = 6
-_CORRECTED_RANK = 128
+_FARTHEST = 4.0
+_SPARSE, _DENSE = 0.1, 0.3
+"""Shares of non-zeros, between which rare features lose their stress."""
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,30 @@ class Counts:
     observed: Tensor
     weights: Tensor
 
-    def features(self, stress_rare: bool) -> Values:
-        """Square roots, times inverse document frequencies if asked, in rows of unit length."""
+    @property
+    def embedded(self) -> Tensor:
+        """The rows whose features can be compared."""
+        return self.observed
+
+    def features(self, stress_rare: bool = True) -> Values:
+        """Square roots in rows of unit length."""
         x = self.x
-        n_rows_with = x.by_column().offsets.diff()
-        rarity = ((1 + self.observed.sum()) / (1 + n_rows_with)).log() + 0.1
-        values = x.values.sqrt() * (rarity[x.columns] if stress_rare else 1)
+        values = x.values.sqrt() * (self.stress()[x.columns] if stress_rare else 1)
         lengths = row_sums(x, values**2).sqrt().clamp_min(1e-30)
         return x.with_values(values / lengths[x.entry_rows()])
+
+    def stress(self) -> Tensor:
+        """Inverse document frequencies if sparse. In a dense histogram the rare are noise."""
+        x, n_rows = self.x, int(self.observed.sum())
+        power = min(1, max(0, (_DENSE - self._density()) / (_DENSE - _SPARSE)))
+        rarity = ((1 + n_rows) / (1 + x.by_column().offsets.diff())).log() + 0.1
+        return rarity.pow(power)
+
+    def is_sparse(self) -> bool:
+        return self._density() < _SPARSE
+
+    def _density(self) -> float:
+        return len(self.x.values) / max(1, int(self.observed.sum()) * self.x.width)
 
     def scores(self, members: Tensor, smoothing: float) -> Tensor:
         """Each row's log-likelihood under each cluster, with the row left out of its own."""
@@ -40,109 +57,82 @@ class Counts:
         counts = transposed_matmul(x, members) + smoothing
         totals = counts.sum(0)
         scores = matmul(x, (counts / totals).log())
-        own_counts = counts.take(x.columns.long() * len(totals) + own[x.entry_rows()])
-        others = (own_counts - x.values).clamp_min(smoothing)
+        rows, is_in = x.keep("rows", SparseRows.entry_rows), members.sum(1)
+        own_counts = counts.take(x.columns.long() * len(totals) + own[rows])
+        others = (own_counts - x.values * is_in[rows]).clamp_min(smoothing)
         lengths = row_sums(x, x.values)
-        other_totals = (totals[own] - lengths).clamp_min(smoothing * x.shape[1])
+        other_totals = (totals[own] - lengths * is_in).clamp_min(smoothing * x.shape[1])
         left_out = row_sums(x, x.values * others.log()) - lengths * other_totals.log()
         return scores.scatter(1, own[:, None], left_out[:, None])
 
 
 @dataclass(frozen=True)
 class Reals:
-    """A modality of standardised values, zero where missing."""
+    """A modality of standardised values: zero in a row that is missing, and NaN in a cell."""
 
     x: Tensor
     observed: Tensor
     weights: Tensor
 
-    def features(self, stress_rare: bool) -> Values:
-        return self.x / self.x.shape[1] ** 0.5
+    @property
+    def embedded(self) -> Tensor:
+        """Among few features, a mean in place of a missing one would put a row in a false place."""
+        whole = self.observed & ~self.x.isnan().any(1)
+        is_enough = self.x.shape[1] <= WIDEST_FULL and 4 * whole.sum() > self.observed.sum()
+        return whole if is_enough else self.observed
+
+    def features(self, stress_rare: bool = True) -> Values:
+        return self.x.nan_to_num() * self.embedded[:, None]
 
     def scores(self, members: Tensor, smoothing: float) -> Tensor:
-        members = members * self.observed[:, None]
-        sizes = members.sum(0) + 1  # One imaginary row at the overall mean.
-        means = members.T @ self.x / sizes[:, None]
-        residuals = (self.x - members @ means)[self.observed]
-        scale = residuals.square().mean(0).sqrt() + 0.05
-        distances = torch.cdist(self.x / scale, means / scale) ** 2
-        distances *= 1 + members * ((sizes / (sizes - 1).clamp_min(1)) ** 2 - 1)
-        return -(0.5 * distances + scale.log().sum()) * self.weights[:, None]
+        x, members = self.x, members * self.observed[:, None]
+        normals, sizes = Normals.of(x, members), members.sum(0)
+        if not normals.is_full:
+            # Among many features, each cluster's own variances would sort rows by their size.
+            normals = normals.pooled(sizes)
+        squares, volumes = normals.distances(x, bool(x.isnan().any()))
+        # A row has drawn its own cluster's mean towards it, and has widened its covariance.
+        squares = squares * (1 + members * ((sizes / (sizes - 1).clamp_min(0.5)) ** 2 - 1))
+        if normals.is_full:
+            kept = (1 - members * squares / (sizes + prior_rows(x.shape[1]))).clamp_min(0.05)
+            squares, volumes = squares / kept, volumes + 0.5 * kept.log()
+        return with_strays(-0.5 * squares - volumes, x) * self.weights[:, None]
 
 
 View = Counts | Reals
 
 
 def view_of(modality: str, batch: Batch, schema: Schema) -> View:
-    x, observed, weights = (
-        batch.values[modality],
-        batch.observed[modality],
-        batch.row_weights(modality),
-    )
+    x, observed = batch.values[modality], batch.observed[modality]
+    weights = batch.row_weights(modality)
     if schema.kinds[modality] != "real":
         x = x if isinstance(x, SparseRows) else SparseRows.of(x.numpy())
         return Counts(x.with_values(x.values * weights[x.entry_rows()]), observed, weights)
     assert isinstance(x, Tensor)
-    scale, centre = torch.std_mean(x[observed], dim=0, correction=0)
-    standard = (x - centre) / torch.where(scale > 1e-6 * centre.abs(), scale, torch.inf)
-    return Reals(standard * observed[:, None], observed, weights)
+    centre, unit = standard_units(x[observed])
+    standard = ((x - centre) / unit).where(observed[:, None], 0)
+    if x.shape[1] > WIDEST_FULL:
+        # A feature that few rows have would otherwise gather them in a cluster of their own.
+        standard = standard.clamp(-_FARTHEST, _FARTHEST)
+    return Reals(standard, observed, weights)
 
 
-def without_covariates(view: View, design: Tensor) -> View:
+def standard_units(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and deviation, or 1 for one that is constant."""
+    centre = x.double().nanmean(0).nan_to_num().to(x)
+    scale = (x - centre).square().nanmean(0).sqrt()
+    return centre, torch.where(scale > 1e-6 * centre.abs(), scale, 1.0)
+
+
+def without_covariates(view: View, design: Tensor, generator: Generator) -> View:
     """Counts as the principal components of what the covariates in `design` leave unexplained."""
-    rank = min(_CORRECTED_RANK, view.x.shape[1])
     # An effect on the logarithms of counts is curved in their square roots.
-    components, variances = _principal_components(
-        [view], rank, False, torch.cat([design, design**2], 1)
-    )
-    # Directions that are not there would be scaled up to noise.
-    kept = variances >= 1e-4 * variances[-1]
-    scales = (variances / variances[kept].mean().clamp_min(1e-30) * view.observed.sum()).sqrt()
-    return Reals((components * scales)[:, kept], view.observed, view.observed.float())
+    design = torch.cat([design, design**2], 1)
+    points = principal_components(view.features(False), view.observed, MAX_RANK, generator, design)
+    points = points / points[view.observed].square().mean().sqrt().clamp_min(1e-30)
+    return Reals(points, view.observed, view.observed.float())
 
 
 def left_out_scores(views: list[View], members: Tensor, smoothing: float = SMOOTHING) -> Tensor:
     """(rows, clusters): each row's log-likelihood under clusters made of the other rows."""
     return torch.stack([view.scores(members, smoothing) for view in views]).sum(0)
-
-
-def embed(views: list[View], rank: int) -> Tensor:
-    """The rows' principal components, at unit length."""
-    components, variances = _principal_components(views, rank, stress_rare=True)
-    # Stressing the leading components, beyond their deviations, damps the noisy tail.
-    return normalize(components * variances**0.75, dim=1)
-
-
-def are_exact_mixtures(views: list[View], n_categories: int) -> bool:
-    """Whether mixtures of this many categories account for all that is not noise.
-
-    They fill one dimension fewer than their number, so the spectrum then drops sharply there.
-    """
-    # Plain square roots have even noise, above which the drop shows best.
-    variances = _principal_components(views, n_categories, stress_rare=False)[1]
-    return n_categories > 1 and bool(variances[0] < 0.5 * variances[1])
-
-
-def _principal_components(
-    views: list[View], rank: int, stress_rare: bool, design: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Those of the views' joined features, and their variances, in rising order.
-
-    Subspace iteration on the rows' Gram matrix, which is never formed. Each view is centred on its
-    observed rows and weighed by their share, so that rows do not gather by what they have. With a
-    `design`, centring also removes whatever its columns explain.
-    """
-    seen = [view.observed[:, None].float() for view in views]
-    removed = [orthonormal(rows if design is None else rows * design) for rows in seen]
-    features = [view.features(stress_rare) for view in views]
-
-    def times_gram(basis: Tensor) -> Tensor:
-        total = torch.zeros_like(basis)
-        for x, rows, known in zip(features, seen, removed, strict=True):
-            image = matmul(x, transposed_matmul(x, basis - known @ (known.T @ basis)))
-            total += (image - known @ (known.T @ image)) * rows.mean()
-        return total
-
-    basis = leading_subspace(times_gram, len(views[0].observed), rank + 8, _POWER_STEPS)
-    variances, rotation = torch.linalg.eigh(basis.T @ times_gram(basis))
-    return basis @ rotation[:, -rank:], variances[-rank:].clamp_min(0)

@@ -1,0 +1,73 @@
+"""Clusters as the likelihood sees them: each row is judged by the other rows' clusters."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from pyro_mmlda.start.views import Counts, View, left_out_scores
+
+_EM_STEPS = 10
+_SMOOTHINGS = 0.1, 0.5, 2.0
+"""Too little smoothing would count against small clusters, so each partition takes its best."""
+
+
+def refine(views: list[View], members: Tensor, n_steps: int = _EM_STEPS) -> Tensor:
+    """Hard EM in which a row does not count towards its own cluster, where it would stay stuck."""
+    present = members.sum(1, keepdim=True)
+    for _ in range(n_steps):
+        moved = one_hot(_log_joint(views, members).argmax(1), members.shape[1]) * present
+        # The rows of a cluster that would vanish stay where they are.
+        while (stays := members @ (moved.sum(0) == 0).float() > 0).any():
+            moved[stays] = members[stays]
+        n_moves = (moved != members).sum() / 2
+        members = moved
+        if n_moves <= len(members) / 500:
+            break
+    return members
+
+
+def prune(views: list[View], members: Tensor, n_clusters: int) -> Tensor:
+    """Drop clusters one at a time, with EM between."""
+    while members.shape[1] > n_clusters:
+        members = drop_one(views, refine(views, members, n_steps=2))
+    return members
+
+
+def drop_one(views: list[View], members: Tensor) -> Tensor:
+    """Give away the rows of the cluster that the others would replace best."""
+    joint, size = _log_joint(views, members), members.shape[1]
+    lost = -members.sum(1) @ (1 - joint.double().softmax(1)).clamp_min(1e-12).log().float()
+    # That saturates where rows are long, so the margins themselves count too.
+    best, second = joint.topk(2).values.T
+    lost = lost.maximum((best - second) * members.sum(1) @ one_hot(joint.argmax(1), size).float())
+    freed = -members.sum() * (1 - members.sum(0) / members.sum()).clamp_min(1e-30).log()
+    others = torch.arange(size, device=members.device) != (lost - freed).argmin()
+    moved = one_hot(joint[:, others].argmax(1), size - 1).to(members)
+    return torch.where(members[:, ~others] > 0, moved, members[:, others])
+
+
+def split_one(views: list[View], members: Tensor, halves: Tensor) -> Tensor:
+    """Split the cluster that gains most by it. `halves` are the first of all, then the second."""
+    size, allowed = members.shape[1], members.repeat(1, 2) > 0
+    for _ in range(3):
+        joint = _log_joint(views, halves)
+        halves = one_hot(joint.where(allowed, -torch.inf).argmax(1), 2 * size) * allowed.float()
+    gains = _log_joint(views, halves).logsumexp(1) - _log_joint(views, members).logsumexp(1)
+    parent = (gains @ members).argmax()
+    leaving = halves[:, size + parent, None]
+    return torch.cat([members * (1 - leaving), leaving], 1)
+
+
+def evidence(views: list[View], members: Tensor) -> float:
+    """How well clusters predict rows that are left out of them, comparably across their number."""
+    smoothings = _SMOOTHINGS if any(isinstance(v, Counts) for v in views) else _SMOOTHINGS[:1]
+    joint = [_log_joint(views, members, smoothing) for smoothing in smoothings]
+    best = max(float(scores.logsumexp(1).double() @ members.sum(1).double()) for scores in joint)
+    # Each row chose its cluster, which flatters the others' predictions of it a little.
+    return best - 0.02 * float(members.sum()) * (members.shape[1] > 1)
+
+
+def _log_joint(views: list[View], members: Tensor, smoothing: float = _SMOOTHINGS[0]) -> Tensor:
+    others = members.sum(0) - members
+    log_shares = (others / others.sum(1, keepdim=True).clamp_min(1)).log().clamp_min(-1e4)
+    return left_out_scores(views, members, smoothing) + log_shares
