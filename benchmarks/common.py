@@ -26,7 +26,6 @@ PANEL = {
     "prokaryotic": {"phenotype": ["genes", "proteome", "text"]},
     "reuters_languages": {"topic": ["english", "french", "german", "italian", "spanish"]},
 }
-REAL_SETS = list(PANEL)[:5]
 SEVERAL_CONCEPTS = {
     "ur5_containers": {
         "color": ["look_camera"],
@@ -97,6 +96,13 @@ def load(name, options, seed=0, split="train"):
     }
     concepts = {c: Concept(labels[c].nunique(), modalities) for c, modalities in members.items()}
     return Labelled(X, concepts, None, labels)
+
+
+def panel_problems(options):
+    """Thirteen flat problems, each with its set's name and its concept's."""
+    for name in [*(PANEL if options.data else []), "digits"]:
+        data = load(name, options)
+        yield name, (concept := next(iter(data.concepts))), data.alone(concept)
 
 
 def folder(name, options):

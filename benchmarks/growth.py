@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from benchmarks.common import REAL_SETS, load, run
+from benchmarks.common import load, panel_problems, run
 from pyro_mmlda import RSBMMLDA, Concept
 from pyro_mmlda.datasets import make_planted
 
@@ -48,11 +48,15 @@ def categories(options):
             rows.append(
                 ("planted", size, RSBMMLDA("auto", random_state=seed).fit(planted.X).n_topics_)
             )
-    for name in [*(REAL_SETS if options.data else []), "digits", "house9"]:
-        data = load(name, options)
+    problems = [(name, data) for name, _, data in panel_problems(options)]
+    for name, data in [*problems, ("house9", load("house9", options))]:
         concepts = {c: Concept("auto", concept.modalities) for c, concept in data.concepts.items()}
-        found = RSBMMLDA(concepts, random_state=0).fit(data.X).n_categories_
-        rows += [(f"{name} {c}", data.concepts[c].n_categories, size) for c, size in found.items()]
+        for seed in range(min(3, options.seeds)):
+            fit = RSBMMLDA(concepts, likelihoods=data.likelihoods(), random_state=seed).fit(data.X)
+            rows += [
+                (f"{name} {c}", data.concepts[c].n_categories, n)
+                for c, n in fit.n_categories_.items()
+            ]
     table = pd.DataFrame(rows, columns=["set", "classes", "found"])
     return table.groupby(["set", "classes"], sort=False)["found"].agg(["min", "max"])
 

@@ -1,4 +1,4 @@
-"""tomotopy, and the same model under plain Pyro."""
+"""tomotopy, scikit-learn's clusterings, and the same model under plain Pyro."""
 
 import warnings
 
@@ -7,6 +7,10 @@ import pyro
 import pyro.distributions as dist
 import tomotopy
 from scipy import sparse
+from sklearn.cluster import KMeans, SpectralClustering
+from sklearn.decomposition import PCA
+from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.preprocessing import KBinsDiscretizer, normalize, scale
 
 from benchmarks.common import timed
 from pyro_mmlda import DeepMMLDA
@@ -61,6 +65,38 @@ def topic_matrix(model, width):
 
 def largest_topics(model):
     return [np.argmax(document.get_topic_dist()) for document in model.docs]
+
+
+def clusterings(X, n_clusters, seed):
+    """Each peer's labels. scikit-learn gets the views side by side, each at unit total variance."""
+    views = []
+    for x in X.values():
+        if sparse.issparse(x):
+            x = sparse.csr_array(
+                TfidfTransformer(use_idf=x.nnz < 0.1 * np.prod(x.shape)).fit_transform(x.sqrt())
+            )
+        else:
+            x = sparse.csr_array(scale(x))
+        views.append(x / np.sqrt((x * x).sum() / x.shape[0] - np.square(x.mean(0)).sum()))
+    joint = sparse.hstack(views, "csr")
+    points = normalize(PCA(min(128, min(joint.shape) - 1), random_state=seed).fit_transform(joint))
+    spectral = SpectralClustering(n_clusters, affinity="nearest_neighbors", random_state=seed)
+    tokens = {name: _as_tokens(x) for name, x in X.items()}
+    with warnings.catch_warnings(action="ignore"):
+        return {
+            "k-means": KMeans(n_clusters, n_init=10, random_state=seed).fit_predict(points),
+            "spectral": spectral.fit_predict(points),
+            "tomotopy": largest_topics(tomotopy_lda(joined(tokens, seed), n_clusters, seed)[0]),
+        }
+
+
+def _as_tokens(x):
+    """LDA needs counts: fractions are scaled to 200 a row, and real values become quartiles."""
+    if not sparse.issparse(x):
+        quartiles = KBinsDiscretizer(4, quantile_method="linear")
+        with warnings.catch_warnings(action="ignore"):
+            return sparse.csr_array(quartiles.fit_transform(x))
+    return x if (x.data % 1 == 0).all() else x * (200 / x.sum(1).mean())
 
 
 class DenseMultinomial(Mixture):

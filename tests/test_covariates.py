@@ -98,9 +98,20 @@ def test_a_batch_effect_larger_than_the_classes_is_taken_out(likelihood):
     assert np.corrcoef(found[0] - found[1], shifts[0] - shifts[1])[0, 1] > 0.9
 
 
-def test_the_number_of_categories_does_not_count_batches():
-    fit = RSBMMLDA("auto", covariates=BY_SITE, likelihoods="gaussian", random_state=0)
-    assert fit.fit(sites("real")[0]).n_topics_ == 4
+@pytest.mark.parametrize(("likelihood", "kind"), [("mixture", "counts"), ("gaussian", "real")])
+def test_the_number_of_categories_does_not_count_batches(likelihood, kind):
+    fit = RSBMMLDA("auto", covariates=BY_SITE, likelihoods=likelihood, random_state=0)
+    assert fit.fit(sites(kind)[0]).n_topics_ == 4
+
+
+@pytest.mark.parametrize("likelihood", ["mixture", "gaussian"])
+def test_a_covariate_that_only_follows_the_classes_does_not_erase_them(likelihood):
+    rng, classes = np.random.default_rng(0), np.arange(400) % 4
+    site = np.where(rng.random(400) < 0.9, classes, rng.integers(4, size=400))
+    logits = rng.normal(0, 0.7, (4, 120))[classes]
+    x = rng.multinomial(100, softmax(logits, 1)) if likelihood == "mixture" else rng.normal(logits)
+    fit = DeepMMLDA(4, covariates=BY_SITE, likelihoods=likelihood, random_state=0)
+    assert matched_accuracy(classes, fit.fit_predict({"x": x, "site": pd.Categorical(site)})) > 0.98
 
 
 def test_a_prediction_of_a_modality_has_its_rows_batch_effect():

@@ -117,16 +117,25 @@ class Engine(nn.Module):
             return self.model.spread({node: theta})
 
     @torch.no_grad()
-    def expected(self, modality: str, draws: Mapping[str, Tensor], batch: Batch) -> Tensor:
-        """A modality's mean over (draws, rows, size) proportions of all or some of its owners."""
+    def expected(
+        self, modality: str, draws: Mapping[str, Tensor], batch: Batch, with_std: bool = False
+    ) -> Tensor:
+        """A modality's mean over (draws, rows, size) proportions of all or some of its owners.
+
+        `with_std` gives (rows, 2, features): the means, and the standard deviations.
+        """
         structure = self.model.structure
         like = next(iter(draws.values()))
         owners = structure.owners(modality)
         absent = {c: like.new_zeros(*like.shape[:-1], structure.sizes[c]) for c in owners}
         mixed = self.model.mix(modality, absent | dict(draws))
         with self.at_fit(batch):
-            share = len(owners) / len(draws.keys() & owners)
-            return self.model.likelihoods[modality].expected(mixed * share)
+            likelihood, mixed = (
+                self.model.likelihoods[modality],
+                mixed * (len(owners) / len(draws.keys() & owners)),
+            )
+            mean = likelihood.expected(mixed)
+            return torch.stack([mean, likelihood.spread(mixed)], 1) if with_std else mean
 
     @torch.no_grad()
     def log_kernel(self, modality: str, draws: Proportions, batch: Batch) -> Tensor:

@@ -45,11 +45,12 @@ from pyro_mmlda.svi.training import Record, Training
 _MAX_TRAINING_ROWS, _MAX_TRAINING_ENTRIES = 16_384, 2_000_000
 _PRETRAINING_STEPS, _PARTIAL_STEPS = 20, 30
 _HIDING = 0.1
+_SHARP_ALPHA = 0.03
 _CLASSES_ANCHOR = 0.2
 _PARTS_ANCHOR = 1.0
 """An encoder's rough proportions would blur the parts, so the tokens behind them count in full."""
 _VARIANT_STOPPING = {"patience": 50, "tolerance": 0.02}
-"""What a variant adds is not at the start, as all else is, and may gain little in each step."""
+"""Effects on prevalence, and what a variant adds, are not at the start and gain little a step."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,11 @@ class VariationalFitter:
         sizing, has_topics = self._sizing(), bool(problem.structure.n_topics)
         engine, start = self._start_concepts(problem, sizing)
         training, guide = self.training, engine.guide
-        if guide.follows or self.model_class is not DeepModel:
+        if (
+            guide.follows
+            or self.model_class is not DeepModel
+            or problem.rows.schema.covariates.prevalence
+        ):
             training = training.with_defaults(**_VARIANT_STOPPING)
         loop = SVILoop(engine.model, guide, training, engine.is_built_in(), problem.checkpoint)
         loop.history = sizing.history
@@ -164,6 +169,7 @@ class VariationalFitter:
                 choices["guide"] = self._freedom(concept, start)
         if self.priors.anchor is None:
             priors = priors.with_anchors({m: self._anchor(m, start) for m in structure.widths})
+        priors = self._sharpened(priors, start)
         categories = {name: start.categories(name, priors) for name in structure.widths}
         engine = self._create(problem.rows.schema, structure, priors, categories, start.effects)
         engine.facts["start"] = start.choices
@@ -174,7 +180,7 @@ class VariationalFitter:
         for concept in dict.fromkeys(structure.parent_concepts.values()):
             stages.start_link(engine.guide, concept, start.members)
         engine.to(problem.rows.device).eval()
-        for name, _ in engine.guide.corrections.items():
+        for name in (name for name, effects in start.effects.items() if not effects.is_real):
             stages.start_correction(engine.guide, name, start)
         for name in self.encoders:
             stages.teach_encoder(engine.guide, name, start)
@@ -199,6 +205,22 @@ class VariationalFitter:
         if self.priors.anchor is not None:
             return Choice("free", "An anchor is stated.")
         return Choice("held", "The likelihood alone would turn classes into parts.")
+
+    def _sharpened(self, priors: Concentrations, start: Start) -> Concentrations:
+        """A real vector is one token, too few to make a row one class against the usual prior."""
+        likelihoods = resolve_likelihoods(self.likelihoods, start.structure.widths)
+        for concept, names in start.structure.members.items():
+            if start.kind(concept) == "classes" and any(
+                isinstance(likelihoods[m], Gaussian) for m in names
+            ):
+                stated = self.priors.alpha_c
+                if concept == start.structure.top and self.priors.alpha is None:
+                    priors = replace(priors, alpha=_SHARP_ALPHA)
+                elif concept in priors.alpha_c and (
+                    stated is None or (isinstance(stated, Mapping) and concept not in stated)
+                ):
+                    priors = replace(priors, alpha_c=priors.alpha_c | {concept: _SHARP_ALPHA})
+        return priors
 
     def _anchor(self, modality: str, start: Start) -> float:
         """The share of the start's tokens that counts in the prior."""

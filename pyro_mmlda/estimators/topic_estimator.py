@@ -50,25 +50,32 @@ class TopicEstimator(TopicFit):
         return self.fit(X).predict(X)
 
     @reads_fit
-    def predict_modality(self, X: Any, modality: str, concept: str | None = None) -> Array:
+    def predict_modality(
+        self, X: Any, modality: str, concept: str | None = None, *, return_std: bool = False
+    ) -> Any:
         """(rows, features) probabilities of a modality, from the others alone.
 
-        For a modality that is not multinomial these are means. For a shared one, `concept`
-        selects the part that this concept gives.
+        For a modality that is not multinomial these are means, and `return_std` gives a pair of
+        those and the standard deviations. For a shared modality, `concept` selects the part that
+        this concept gives.
         """
         data, engine = self._check(X), self.modules_
         owners = self.structure_.owners(modality)
         if concept is not None:
             check_name(f"concept of modality {modality!r}", concept, owners)
         self.schema_.check_covariates(data.tables, [modality])
+        if return_std and self.schema_.kinds[modality] == "tokens":
+            raise ValueError(
+                f"Modality {modality!r} is predicted as probabilities, which have no std."
+            )
 
         def predict(batch: Batch) -> Tensor:
             draws = engine.draws(batch.without(modality))
-            return engine.expected(
-                modality, {c: draws[c] for c in owners if concept in (None, c)}, batch
-            )
+            own = {c: draws[c] for c in owners if concept in (None, c)}
+            return engine.expected(modality, own, batch, return_std)
 
-        return self._features(modality, self._map(data, predict, self.schema_.width(modality)))
+        found = self._map(data, predict, self.schema_.width(modality))
+        return (found[:, 0], found[:, 1]) if return_std else self._features(modality, found)
 
     @reads_fit
     def inverse_transform(self, theta: Any, modality: str, concept: Any = ...) -> Array:

@@ -19,7 +19,7 @@ from pyro_mmlda.guides.following import Following, Noting
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.calls import calling, current_call, rows_plate
 from pyro_mmlda.models.deep import DeepModel
-from pyro_mmlda.models.effects import Effects
+from pyro_mmlda.models.effects import ContentEffects, Effects
 from pyro_mmlda.models.graph import Proportions
 from pyro_mmlda.models.named import Named
 from pyro_mmlda.models.traces import latent_sites
@@ -53,10 +53,10 @@ class DeepGuide(nn.Module):
         """Whether the model is a variant whose priors are known only by running it."""
         self.corrections: Named[Effects] = Named({})
         for name, likelihood in model.likelihoods.items():
-            if (effects := likelihood.content_effects) and not effects.is_real:
-                self.corrections[name] = Effects(
-                    effects.encodings, structure.total_categories(name)
-                )
+            if effects := likelihood.content_effects:
+                # Its own copy, or the model's learning would move the classes that the guide sees.
+                of_votes = Effects(effects.encodings, structure.total_categories(name))
+                self.corrections[name] = copy.deepcopy(effects) if effects.is_real else of_votes
         self.parents: Named[ParentEvidence] = Named({})
         for node, children in reversed(structure.children.items()):
             if children and node in model.nodes:
@@ -158,17 +158,17 @@ class DeepGuide(nn.Module):
 
     def votes(self, modality: str, batch: Batch) -> Tensor:
         """A modality's vote for each category, without what its covariates alone would say."""
-        effects, x = self.model.likelihoods[modality].content_effects, batch.values[modality]
-        encoder = self.encoders[modality]
-        if effects and effects.is_real:
-            x = x.to_dense() - effects(batch).detach()
+        encoder, x = self.encoders[modality], batch.values[modality]
+        correction = self.corrections.get(modality)
+        if isinstance(correction, ContentEffects):
+            x, correction = x.to_dense() - correction(batch), None
         votes = (
             encoder(x, modality in batch.holes)
             if isinstance(encoder, NormalEncoder)
             else encoder(x)
         )
         # Dividing counts by an effect would magnify their noise, so the votes are corrected.
-        return votes - self.corrections[modality](batch) if modality in self.corrections else votes
+        return votes - correction(batch) if correction else votes
 
     def hold(self, concept: str) -> None:
         """Let a concept's votes count as they are, without a network that could overrule them."""

@@ -10,6 +10,8 @@ WIDEST_FULL = 12
 """Beyond this many features, a category's covariance is diagonal."""
 STRAY_SHARE, STRAY_SCALE = 1e-4, 3.0
 """So many rows come from one broad normal in place of their category's, and so do not move it."""
+SUSPECTED_SHARE = 0.05
+"""A first estimate allows for far more strays, or a cluster would be spent on them."""
 _FULL_FLOOR, _DIAGONAL_FLOOR = 1e-5, 2.5e-3
 """Of a variance. Among many features, one that is constant in a category must not decide all."""
 _LOG_ROOT_TAU = 0.5 * math.log(2 * math.pi)
@@ -27,7 +29,7 @@ class Normals(NamedTuple):
         found = cls._moments(x, members)
         # Among many features, too many rows have a value that is rare in their category.
         for _ in range(3 * found.is_full):
-            belongs = (found.log_densities(x) - stray_log_density(x)).sigmoid()
+            belongs = (found.log_densities(x) - _stray_log_density(x, SUSPECTED_SHARE)).sigmoid()
             if (members * (1 - belongs)).sum() < 0.5:
                 break
             found = cls._moments(x, members * belongs)
@@ -125,14 +127,18 @@ def prior_rows(width: int) -> int:
     return width + 2
 
 
-def stray_log_density(x: Tensor) -> Tensor:
+def with_strays(log_densities: Tensor, x: Tensor, share: float = STRAY_SHARE) -> Tensor:
+    return log_densities.logaddexp(_stray_log_density(x, share)) + math.log1p(-share)
+
+
+def _stray_log_density(x: Tensor, share: float) -> Tensor:
     """(rows, 1): that of the broad normal, times its odds."""
     terms = 0.5 * (x / STRAY_SCALE).square() + (math.log(STRAY_SCALE) + _LOG_ROOT_TAU)
-    return math.log(STRAY_SHARE / (1 - STRAY_SHARE)) - terms.nansum(1, keepdim=True)
+    return math.log(share / (1 - share)) - terms.nansum(1, keepdim=True)
 
 
-def with_strays(log_densities: Tensor, x: Tensor) -> Tensor:
-    return log_densities.logaddexp(stray_log_density(x)) + math.log1p(-STRAY_SHARE)
+def stray_log_density(x: Tensor) -> Tensor:
+    return _stray_log_density(x, STRAY_SHARE)
 
 
 def _shrunk(scatter: Tensor, counts: Tensor, width: int) -> Tensor:

@@ -158,6 +158,18 @@ class Gaussian(Likelihood):
         centre, holes = self.centre + self.content_shift(), self.modality in self.batch.holes
         return form(proportions, self.normals(), centre, self.unit, holes)
 
+    def expected(self, draws: Tensor) -> Tensor:
+        return super().expected(self._summarised(draws))
+
+    def spread(self, draws: Tensor) -> Tensor:
+        return super().spread(self._summarised(draws))
+
+    def _summarised(self, draws: Tensor) -> Tensor:
+        """A normal guide's tails reach into other classes, so those go by the mean logits."""
+        if self.are_classes:
+            return draws.clamp_min(1e-30).log().mean(0, keepdim=True).softmax(-1)
+        return draws.mean(0, keepdim=True)
+
     def log_prior(self) -> Tensor:
         prior = Normals(self.prior_means, self.prior_factors)
         return self.normals().imaginary_log_likelihood(prior, self.mean_rows, self.spread_rows)

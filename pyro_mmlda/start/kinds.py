@@ -1,26 +1,17 @@
-"""Whether a concept's categories are classes of rows or parts of them.
-
-Each row's tokens are dealt into two halves. What the halves share is the row's own character,
-free of the noise of sampling, however short the row is.
-"""
+"""Whether a concept's categories are classes of rows or parts of them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import TypeAlias
 
 import torch
 from torch import Generator, Tensor
 
-from pyro_mmlda.data.sparse_rows import SparseRows
-from pyro_mmlda.kernels.sparse import matmul, mixture_log_kernel, row_sums
-from pyro_mmlda.kernels.subspaces import orthonormal
 from pyro_mmlda.start.choices import Choice
+from pyro_mmlda.start.halves import Halves
 from pyro_mmlda.start.parts import Parts
 from pyro_mmlda.start.views import Counts
 
-Halves: TypeAlias = Mapping[str, tuple[SparseRows, SparseRows]]
-
 _TRIAL_STEPS = 15
+_ALPHAS, _BETAS = (0.02, 0.3, 2.0), (0.05, 0.5)
 _STANDARD_ERRORS = 3.0
 _MOST_UNEXPLAINED, _MOST_OVERFITTED = 0.02, 0.5
 """Shares of the rows' shared variation."""
@@ -35,93 +26,55 @@ def choose_kind(
     members: Tensor,
     share_of_half: Callable[[], float],
     generator: Generator,
-) -> Choice:
-    """`share_of_half` gives the share of the clusters' evidence that half as many would have."""
-    size, n_rows = members.shape[1], int(members.sum())
+) -> tuple[Choice, float]:
+    """The kind, and the `alpha` that suits parts.
+
+    `share_of_half` gives the share of the clusters' evidence that half as many would have.
+    """
+    size, n_rows, alpha = members.shape[1], int(members.sum()), _ALPHAS[0]
     is_sparse = all(view.is_sparse() for view in views.values())
     is_many = _MANY_CATEGORIES <= size <= n_rows / _LEAST_ROWS_EACH
     if is_sparse and is_many and (share := share_of_half()) > 1 - _LEAST_GAIN:
-        return Choice("parts", f"Half as many classes would have {share:.0%} of their evidence.")
+        return Choice("parts", f"Half as many classes have {share:.0%} of their evidence."), alpha
     if not 1 < size <= sum(view.x.width for view in views.values()) / 2:
-        return Choice("classes", "With so few features or categories, mixing would not show.")
-    halves = {name: _halves(view, generator) for name, view in views.items()}
-    shared, spanned = _shared_variation(
-        halves, Parts.of(views, members).improved(views, _TRIAL_STEPS)
-    )
+        return Choice("classes", "With so few features or categories, no mixing shows."), alpha
+    halves = Halves.of(views, generator)
+    if not _are_explained(halves, Parts.of(views, members).improved(views, _TRIAL_STEPS)):
+        return Choice("classes", "The rows vary in ways that no mixture of them would."), alpha
+    gains = _gains_of_mixing(views, halves, members, generator)
+    alpha = max(gains, key=lambda alpha: float(gains[alpha].sum()))
+    # Rows that form one cloud, with no gaps in it, are predicted about as well either way.
+    needed = -_STANDARD_ERRORS if alpha == _ALPHAS[-1] else _STANDARD_ERRORS / 2
+    if _z_score(gains[alpha]) < needed:
+        return Choice("classes", "One class predicts a row's tokens as well as a mixture."), alpha
+    return Choice("parts", "Mixtures explain the rows, and classes predict them no better."), alpha
+
+
+def _are_explained(halves: Halves, parts: Parts) -> bool:
+    shared, spanned = halves.shared_variation(parts)
     score, unexplained = _z_score(shared - spanned), float(1 - spanned.sum() / shared.sum())
     # Rows may also vary too little, as when a feature never comes twice.
     limit = _MOST_UNEXPLAINED if score > 0 else _MOST_OVERFITTED
-    if abs(score) > _STANDARD_ERRORS and abs(unexplained) > limit:
-        return Choice("classes", "The rows vary in ways that no mixture of them would.")
+    return not (abs(score) > _STANDARD_ERRORS and abs(unexplained) > limit)
+
+
+def _gains_of_mixing(
+    views: Mapping[str, Counts], halves: Halves, members: Tensor, generator: Generator
+) -> dict[float, Tensor]:
+    """By alpha: how much better parts than classes, fitted to other rows, predict each row."""
     folds = torch.randint(2, (len(members), 1), generator=generator, device=members.device)
-    gains = torch.cat([_gains(views, halves, members, folds == fold) for fold in (0, 1)])
-    if _z_score(gains) > _STANDARD_ERRORS:
-        reason = f"Mixtures explain the rows, and gain {gains.mean():.2g} nats on half a row."
-        return Choice("parts", reason)
-    return Choice("classes", "One class predicts half of a row as well as a mixture does.")
-
-
-def _halves(view: Counts, generator: Generator) -> tuple[SparseRows, SparseRows]:
-    x = view.x
-    counts = x.values / view.weights[x.entry_rows()]
-    if (counts - counts.round()).abs().le(1e-4 * counts).all():
-        first = torch.binomial(counts.round(), torch.full_like(counts, 0.5), generator)
-        return x.with_values(first), x.with_values(counts.round() - first)
-    # Fractions have no tokens to deal, so each half draws its own.
-    first, second = torch.poisson(x.values.expand(2, -1) / 2, generator)
-    return x.with_values(first), x.with_values(second)
-
-
-def _shared_variation(halves: Halves, parts: Parts) -> tuple[Tensor, Tensor]:
-    """For each row, the product of its centred halves: in all, and within the parts' span."""
-    usual = {
-        name: (x := counts.sum(1, keepdim=True) + 1e-9) / x.sum()
-        for name, counts in parts.counts.items()
-    }
-    # As in chi-square, but without giving the rarest features all the say.
-    scales = {name: (x + 1 / len(x)).rsqrt() for name, x in usual.items()}
-    directions = [(parts.frequencies(name) - usual[name]) * scales[name] for name in halves]
-    bases = orthonormal(torch.cat(directions)).split([len(x) for x in directions])
-    shared, images = [], []
-    for (name, pair), basis in zip(halves.items(), bases, strict=True):
-        centre, scale = usual[name], scales[name]
-        a, b = (_frequencies(x) for x in pair)
-        both = (row_sums(a, a.values) * row_sums(b, b.values))[:, None]
-        along = centre * scale**2
-        product = row_sums(a, a.values * b.values * scale[a.columns, 0] ** 2)[:, None]
-        shared.append((product - matmul(a, along) - matmul(b, along) + centre.T @ along) * both)
-        images.append(
-            torch.stack(
-                [(matmul(x, basis * scale) - centre.T @ (basis * scale)) * both for x in (a, b)]
-            )
-        )
-    return torch.stack(shared).sum(0)[:, 0], torch.stack(images).sum(0).prod(0).sum(1)
-
-
-def _gains(views: Mapping[str, Counts], halves: Halves, members: Tensor, fitted: Tensor) -> Tensor:
-    """For each other row, how much better parts than classes predict a half from the other."""
-    classes = Parts.of(views, members * fitted)
-    parts = classes.improved(views, _TRIAL_STEPS)
-    firsts = {name: replace(view, x=halves[name][0]) for name, view in views.items()}
-    even = torch.full_like(parts.shares, 1 / parts.shares.shape[1])
-    shares = Parts(even, parts.counts).improved(firsts, _TRIAL_STEPS, learn=False).shares
-    lengths = torch.stack([row_sums(x, x.values) for x, _ in halves.values()]).sum(0)
-    shares = shares.lerp(even, 1 / (1 + lengths[:, None]))
-    first, second = torch.stack(
-        [
-            torch.stack([matmul(x, classes.frequencies(name).log()) for x in pair])
-            for name, pair in halves.items()
-        ]
-    ).sum(0)
-    as_class = ((first + (classes.shares.sum(0) + 1).log()).log_softmax(1) + second).logsumexp(1)
-    mixed = [
-        mixture_log_kernel(x, shares, parts.frequencies(name).T) for name, (_, x) in halves.items()
-    ]
-    return (torch.stack(mixed).sum(0) - as_class)[~fitted[:, 0] & (members.sum(1) > 0)]
-
-
-def _frequencies(x: SparseRows) -> SparseRows:
-    return x.with_values(x.values / row_sums(x, x.values).clamp_min(1)[x.entry_rows()])
+    gains: dict[float, list[Tensor]] = {alpha: [] for alpha in _ALPHAS}
+    for fitted in folds == 0, folds == 1:
+        tested = ~fitted[:, 0] & (members.sum(1) > 0)
+        scores = {
+            b: halves.under_classes(Parts.of(views, members * fitted, beta=b)) for b in _BETAS
+        }
+        beta = max(scores, key=lambda beta: float(scores[beta][tested].sum()))
+        for alpha, found in gains.items():
+            parts = Parts.of(views, members * fitted, alpha=alpha, beta=beta)
+            mixed = halves.under_parts(parts.improved(views, _TRIAL_STEPS))
+            found.append((mixed - scores[beta])[tested])
+    return {alpha: torch.cat(found) for alpha, found in gains.items()}
 
 
 def _z_score(terms: Tensor) -> float:

@@ -17,16 +17,17 @@ from pyro_mmlda.kernels.sparse import transposed_matmul
 from pyro_mmlda.models.categories import SMOOTHING, Categories
 from pyro_mmlda.models.effects import ContentEffects
 from pyro_mmlda.models.priors import Concentrations
-from pyro_mmlda.start.batch_effects import estimate_effects
 from pyro_mmlda.start.choices import Choice
 from pyro_mmlda.start.clustering import Clustering, Clusters
+from pyro_mmlda.start.correction import correct
 from pyro_mmlda.start.kinds import choose_kind
 from pyro_mmlda.start.parts import Parts
-from pyro_mmlda.start.views import Counts, View, view_of, without_covariates
+from pyro_mmlda.start.views import Counts, View, view_of
 
 SAMPLE_SIZE = SampleSize(least=1000, most=20_000, entries=16_000_000)
 _LEAST_SAY_OF_COUNTS = 0.25
 _PARTS_STEPS = 120
+_TRIAL_SIZE = 10
 
 Search: TypeAlias = Callable[[str, Structure, Clustering, Mapping[str, Tensor]], Clusters]
 """Finds a concept's clusters. The last argument has its children's memberships."""
@@ -74,16 +75,14 @@ class Start:
             m: seen.sum() / data.observed[m].sum() for m, seen in sample.data.observed.items()
         }
         batch = replace(sample, device=CPU).whole()
-        shifted = [name for name, names in batcher.schema.covariates.content.items() if names]
-        effects = {name: estimate_effects(name, batch, batcher.schema) for name in shifted}
-        with torch.no_grad():
-            reals = {
-                m: batch.dense(m) - found(batch) for m, found in effects.items() if found.is_real
-            }
-        batch = replace(batch, values=batch.values | reals)
         views = {name: view_of(name, batch, batcher.schema) for name in structure.widths}
-        for name in (name for name in effects if name not in reals):
-            views[name] = without_covariates(views[name], effects[name].design(batch), generator)
+        effects = {}
+        for name in (name for name, names in batcher.schema.covariates.content.items() if names):
+            size = structure.total_categories(name)
+            size = _TRIAL_SIZE if set(structure.owners(name)) & set(structure.automatic) else size
+            effects[name], batch, views[name] = correct(
+                name, batch, batcher.schema, size, generator
+            )
         start = cls(sample, coverage, structure, batch, views, effects, generator)
         # Children come first, since their categories are among their parent's views.
         for concept in sorted(structure.members, key=lambda name: -len(structure.lineage(name))):
@@ -101,24 +100,28 @@ class Start:
         says = dict(
             zip([*names, *(f"concept {name}" for name in children)], rows.says, strict=True)
         )
-        counted = {m: view for m in names if isinstance(view := self.views[m], Counts)}
+        counted = {
+            m: v for m in names if isinstance(v := self.views[m], Counts) and m not in self.effects
+        }
 
         def share_of_half() -> float:
             return (
                 rows.along_graph(size // 2, 1)[0].gain / clusters.gain if clusters.gain > 0 else 0
             )
 
+        smoothing = {}
         if stated:
             kind = stated
         elif children or sum(says[name] for name in counted) < _LEAST_SAY_OF_COUNTS:
             kind = Choice("classes", "Only plain counts could show that a row mixes categories.")
         else:
-            kind = choose_kind(counted, clusters.members, share_of_half, generator)
+            kind, smoothing["alpha"] = choose_kind(
+                counted, clusters.members, share_of_half, generator
+            )
         if kind.value == "parts" and counted:
             # A real value is one token, and so says little of a mixture.
-            self.parts[concept] = Parts.of(counted, clusters.members).improved(
-                counted, _PARTS_STEPS
-            )
+            loosened = Parts.of(counted, clusters.members, **smoothing)
+            self.parts[concept] = loosened.improved(counted, _PARTS_STEPS)
         self.choices[concept] = {
             "kind": kind,
             "clusters": Choice(clusters.method, clusters.describe()),

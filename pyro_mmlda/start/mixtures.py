@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from pyro_mmlda.start.views import Counts, View, left_out_scores
+from pyro_mmlda.start.views import Reals, View, left_out_scores
 
 _EM_STEPS = 10
 _SMOOTHINGS = 0.1, 0.5, 2.0
@@ -60,7 +60,7 @@ def split_one(views: list[View], members: Tensor, halves: Tensor) -> Tensor:
 
 def evidence(views: list[View], members: Tensor) -> float:
     """How well clusters predict rows that are left out of them, comparably across their number."""
-    smoothings = _SMOOTHINGS if any(isinstance(v, Counts) for v in views) else _SMOOTHINGS[:1]
+    smoothings = _SMOOTHINGS if not all(isinstance(v, Reals) for v in views) else _SMOOTHINGS[:1]
     joint = [_log_joint(views, members, smoothing) for smoothing in smoothings]
     best = max(float(scores.logsumexp(1).double() @ members.sum(1).double()) for scores in joint)
     # Each row chose its cluster, which flatters the others' predictions of it a little.

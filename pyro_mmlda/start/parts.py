@@ -1,7 +1,7 @@
 """The start for categories that are parts of rows, as topics are, and not classes of them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -11,7 +11,6 @@ from pyro_mmlda.kernels.admixture import explain
 from pyro_mmlda.kernels.sparse import transposed_matmul
 from pyro_mmlda.start.views import Counts
 
-_FEATURE_SMOOTHING, _SHARE_SMOOTHING = 0.05, 0.02
 _DOUBTED_TOKENS = 0.1
 
 
@@ -21,29 +20,35 @@ class Parts:
     """(rows, categories) proportions, with zeros where the concept is absent."""
     counts: dict[str, Tensor]
     """For each modality, the (features, categories) tokens that each category explains."""
+    alpha: float = 0.02
+    beta: float = 0.05
+    """The tokens that are added to each of a row's categories, and to each feature."""
 
     @classmethod
-    def of(cls, views: Mapping[str, Counts], members: Tensor) -> Self:
+    def of(cls, views: Mapping[str, Counts], members: Tensor, **smoothing: float) -> Self:
         """Clusters, loosened so that EM can move them."""
         counts = {name: transposed_matmul(view.x, members) for name, view in views.items()}
-        return cls(members.lerp(members.mean(1, keepdim=True), 0.5), counts)
+        return cls(members.lerp(members.mean(1, keepdim=True), 0.5), counts, **smoothing)
 
     def frequencies(self, modality: str) -> Tensor:
-        smoothed = self.counts[modality] + _FEATURE_SMOOTHING
+        smoothed = self.counts[modality] + self.beta
         return smoothed.div_(smoothed.sum(0))
 
-    def improved(self, views: Mapping[str, Counts], n_steps: int, learn: bool = True) -> "Parts":
+    def improved(self, views: Mapping[str, Counts], n_steps: int, learn: bool = True) -> Self:
         """By EM for an admixture. Without `learn`, only the shares move."""
         found, present = self, self.shares.sum(1, keepdim=True) > 0
+        # Weights balance the views, but a weight that all share would only blur the parts.
+        weight = min(1.0, max(float(view.weights.max()) for view in views.values()))
         for _ in range(n_steps):
             tokens, counts = torch.zeros_like(found.shares), dict(found.counts)
             for name, view in views.items():
                 features = found.frequencies(name)
                 slope, ratios = explain(view.x, found.shares, features)
-                tokens += found.shares * slope
+                tokens.addcmul_(found.shares, slope, value=1 / weight)
                 if learn:
                     counts[name] = features * transposed_matmul(ratios, found.shares)
             # A fraction of a token mostly votes for itself, which a collapsed sampler would forbid.
-            shares = tokens.square() / (tokens + _DOUBTED_TOKENS) + _SHARE_SMOOTHING
-            found = Parts(shares * present / shares.sum(1, keepdim=True), counts)
+            shares = tokens.square() / (tokens + _DOUBTED_TOKENS) + self.alpha
+            shares *= present / shares.sum(1, keepdim=True)
+            found = replace(found, shares=shares, counts=counts)
         return found

@@ -3,15 +3,20 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch, Values
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.sparse_rows import SparseRows
-from pyro_mmlda.kernels.normals import WIDEST_FULL, Normals, prior_rows, with_strays
-from pyro_mmlda.kernels.sparse import matmul, row_sums, transposed_matmul
+from pyro_mmlda.kernels.normals import (
+    SUSPECTED_SHARE,
+    WIDEST_FULL,
+    Normals,
+    prior_rows,
+    with_strays,
+)
+from pyro_mmlda.kernels.sparse import matmul, products_at, row_sums, transposed_matmul
 from pyro_mmlda.models.categories import SMOOTHING
-from pyro_mmlda.start.embedding import MAX_RANK, principal_components
 
 _FARTHEST = 4.0
 _SPARSE, _DENSE = 0.1, 0.3
@@ -96,10 +101,52 @@ class Reals:
         if normals.is_full:
             kept = (1 - members * squares / (sizes + prior_rows(x.shape[1]))).clamp_min(0.05)
             squares, volumes = squares / kept, volumes + 0.5 * kept.log()
-        return with_strays(-0.5 * squares - volumes, x) * self.weights[:, None]
+        return with_strays(-0.5 * squares - volumes, x, SUSPECTED_SHARE) * self.weights[:, None]
 
 
-View = Counts | Reals
+@dataclass(frozen=True)
+class ShiftedCounts:
+    """Counts under covariates. A cluster multiplies what the covariates alone would give."""
+
+    counts: Counts
+    design: Tensor
+    usual: Tensor
+    """(design's columns, features): from a row's design to its expected frequencies."""
+    points: Tensor
+    """What the covariates leave of the features."""
+
+    @property
+    def x(self) -> SparseRows:
+        return self.counts.x
+
+    @property
+    def observed(self) -> Tensor:
+        return self.counts.observed
+
+    embedded = observed
+
+    def features(self, stress_rare: bool = True) -> Values:
+        return self.points
+
+    def scores(self, members: Tensor, smoothing: float) -> Tensor:
+        x, own, prior = self.x, members.argmax(1), 1 + smoothing
+        lengths, rows = row_sums(x, x.values), x.entry_rows()
+        counts = transposed_matmul(x, members) + prior
+        expected = (self.usual.T @ ((self.design * lengths[:, None]).T @ members)).clamp_min(
+            0
+        ) + prior
+        ratios = counts / expected
+        scores = matmul(x, ratios.log())
+        scores -= lengths[:, None] * (self.design @ (self.usual @ ratios)).clamp_min(1e-3).log()
+        # Without the row, its own cluster would have seen less of its features, and expected less.
+        places = x.columns.long() * members.shape[1] + own[rows]
+        own_expected = products_at(x, self.design, self.usual.T.contiguous()) * lengths[rows]
+        seen = 1 - x.values / counts.take(places).clamp_min(x.values + prior)
+        awaited = (1 - own_expected / expected.take(places)).clamp_min(0.5)
+        return scores + members * row_sums(x, x.values * (seen / awaited).log())[:, None]
+
+
+View = Counts | Reals | ShiftedCounts
 
 
 def view_of(modality: str, batch: Batch, schema: Schema) -> View:
@@ -122,15 +169,6 @@ def standard_units(x: Tensor) -> tuple[Tensor, Tensor]:
     centre = x.double().nanmean(0).nan_to_num().to(x)
     scale = (x - centre).square().nanmean(0).sqrt()
     return centre, torch.where(scale > 1e-6 * centre.abs(), scale, 1.0)
-
-
-def without_covariates(view: View, design: Tensor, generator: Generator) -> View:
-    """Counts as the principal components of what the covariates in `design` leave unexplained."""
-    # An effect on the logarithms of counts is curved in their square roots.
-    design = torch.cat([design, design**2], 1)
-    points = principal_components(view.features(False), view.observed, MAX_RANK, generator, design)
-    points = points / points[view.observed].square().mean().sqrt().clamp_min(1e-30)
-    return Reals(points, view.observed, view.observed.float())
 
 
 def left_out_scores(views: list[View], members: Tensor, smoothing: float = SMOOTHING) -> Tensor:
