@@ -80,14 +80,10 @@ def test_turned_text_keeps_its_names_and_its_missing_samples(tmp_path):
     pd.testing.assert_frame_equal(read_matrix(path, samples="columns"), expected)
 
 
-@pytest.mark.parametrize(
-    ("last", "complaint"),
-    [("5,1,2", "column 2 has a value"), ("NA,NA,NA", "column 1 has no value.*whole column")],
-)
-def test_a_partly_missing_sample_in_turned_text_is_refused(tmp_path, last, complaint):
-    (path := tmp_path / "a.csv").write_text("5,NA,2\n" * 50 + last)
-    with pytest.raises(ValueError, match=f"Line 51, {complaint}"):
-        read_matrix(path, samples="columns")
+def test_a_sample_in_turned_text_may_be_partly_missing(tmp_path):
+    (path := tmp_path / "a.csv").write_text("5,NA,2\n" * 50 + "5,1,")
+    found = read_matrix(path, samples="columns")
+    np.testing.assert_array_equal(found[:, -2:], [[5, 5], [np.nan, 1], [2, np.nan]])
 
 
 def test_naming_utf_8_still_allows_a_byte_order_mark(tmp_path):

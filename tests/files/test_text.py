@@ -82,6 +82,11 @@ def test_what_pandas_writes(read, separator, columns, index):
         ("x,5,1\n,,\ny,,\nz,3,4\n", [[5, 1], [np.nan, np.nan], [3, 4]]),
         (",a,b\nw,,\nx,5,1\n", [[np.nan, np.nan], [5, 1]]),
         ("w,NaN,NaN\nx,5,1\n", [[np.nan, np.nan], [5, 1]]),
+        ("5,1,2\n\n3,,4\n", [[5, 1, 2], [3, np.nan, 4]]),
+        ("5,1,\n,7,4\n9,NA,2\n", [[5, 1, np.nan], [np.nan, 7, 4], [9, np.nan, 2]]),
+        ("a;b\n;1,5\n2,5;\n3;4\n", [[np.nan, 1.5], [2.5, np.nan], [3, 4]]),
+        (",a,b\nx,5,\ny,,1\nz,3,4\n", [[5, np.nan], [np.nan, 1], [3, 4]]),
+        ("5,1,\n3,,\n6,7,\n", [[5, 1], [3, np.nan], [6, 7]]),
     ],
 )
 def test_other_forms(read, text, expected):
@@ -94,7 +99,9 @@ def test_other_forms(read, text, expected):
         ("5,1,2\n3,4\n6,7,8\n", "Line 2 ends at column 2"),
         ("5,1\n3,4,9\n6,7,8\n", "Line 1 ends at column 2"),
         ("5,1,2,9,9\n3,4,9\n6,7,8\n", "Line 1 ends at column 5"),
-        ("5,1,2\n\n3,,4\n", "Line 3, column 2 has no value"),
+        ("5,1,2,\n3,4,\n6,7,8,\n", "Line 2 ends at column 2"),
+        ("5 1 2\n3  4\n6 7 8\n", "Line 2 ends at column 2"),
+        ("5,1\n,\n3,NA\n", "Line 2 has only separators"),
         ("5,about 1,2\n3,4,9\n", "Line 1, column 2 has 'about 1'"),
         ("-,-,-\n3,4,9\n", "Line 1, column 1 has '-'"),
         ("5,1\n3,inf\n", "Line 2, column 2 has 'inf'"),
@@ -118,9 +125,7 @@ def test_a_faulty_file_is_refused_by_name_line_and_cause(read, text, complaint):
         read(text)
 
 
-@pytest.mark.parametrize(
-    "fault", ["3,4", "3,4,5,6", "3,4,5,,,6", "3,x,5", "3,,5", "3,1e999,5", "3,4,5,,,"]
-)
+@pytest.mark.parametrize("fault", ["3,4", "3,4,5,6", "3,4,5,,,6", "3,x,5", "3,1e999,5", "3,4,5,,,"])
 def test_a_fault_far_down_is_found(read, fault):
     with pytest.raises(ValueError, match=f"Line {2 * SAMPLE_LINES + 2}"):
         read("a,b,c\n" + "5,1,2\n\n" * SAMPLE_LINES + fault + "\n7,8,9\n")

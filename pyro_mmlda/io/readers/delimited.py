@@ -94,18 +94,16 @@ def _source(file: TextIO, layout: Layout) -> tuple[TextIO | Path, int]:
 
 
 def _blank_rows(file: TextIO, layout: Layout, values: Array) -> list[int]:
-    """The rows that are no samples. The other rows with gaps must be wholly missing."""
-    gaps = list(layout.gaps or ())
-    is_whole = np.isfinite((np.delete(values, gaps, axis=1) if gaps else values).sum(axis=1))
-    is_whole &= np.isnan(values[:, gaps]).all(axis=1)
+    """The rows that are no samples. The other rows with gaps are checked on the way."""
+    is_whole = np.isfinite(values.sum(axis=1))
     doubtful = np.flatnonzero(~is_whole).tolist()
-    last_whole = np.flatnonzero(is_whole).max(initial=0)
+    last_filled = np.flatnonzero(~np.isnan(values).all(axis=1)).max(initial=0)
     blank = []
     for row, line in zip(doubtful, lines_from(file, layout.first_row, set(doubtful)), strict=False):
         _check_row(line, layout)
         if line.cells:
             continue
-        if line.text.strip(" \n") and not layout.has_row_names and row < last_whole:
+        if line.text.strip(" \n") and not layout.has_row_names and row < last_filled:
             raise ValueError(
                 f"Line {line.number} has only separators, so it could be a gap or a missing "
                 "sample. Delete it, or fill it with NaN."
@@ -116,24 +114,13 @@ def _blank_rows(file: TextIO, layout: Layout, values: Array) -> list[int]:
 
 def _check_row(line: Line, layout: Layout) -> None:
     cells = line.cells[layout.has_row_names :]
-    is_full = len(line.cells) == layout.width
-    is_missing = MISSING.issuperset(cells) and (is_full or _could_be_empty_row(line, layout))
-    if not line.cells or (is_missing and layout.gaps is None):
-        return
-    if not is_full:
+    if line.cells and len(line.cells) != layout.width and not _ends_in_empty_cells(line, layout):
         raise ValueError(
             f"Line {line.number} ends at column {len(line.cells)}, but the table has "
             f"{layout.width} columns. Give every row a value in each."
         )
-    for position, cell in enumerate(cells):
-        column = position + 1 + layout.has_row_names
-        if position in (layout.gaps or ()):
-            if cell not in MISSING:
-                raise ValueError(
-                    f"Line {line.number}, column {column} has a value, but the lines above have "
-                    "none. Fill them in, or make the whole column NaN if the sample is missing."
-                )
-        elif not _is_number(cell, layout.decimal):
+    for column, cell in enumerate(cells, 1 + layout.has_row_names):
+        if cell not in MISSING and not _is_number(cell, layout.decimal):
             raise ValueError(
                 f"Line {line.number}, column {column} {_fault(cell, column, line, layout)}"
             )
@@ -145,9 +132,15 @@ def _overruns(line: Line, layout: Layout) -> bool:
     return is_trailed and line.text.count(layout.separator) >= layout.n_fields
 
 
-def _could_be_empty_row(line: Line, layout: Layout) -> bool:
-    """A name with nothing after it is a missing sample only if its separators are there."""
-    return line.text.count(layout.separator) >= layout.width - 1
+def _ends_in_empty_cells(line: Line, layout: Layout) -> bool:
+    """A short row lacks values, and not cells, only if its separators are all there."""
+    needed = layout.width - 1
+    if not MISSING.issuperset(line.cells[layout.has_row_names :]):
+        if layout.separator == " ":
+            return False
+        # Where every line has a trailing separator, that one marks no cell.
+        needed = max(needed, layout.first_row.text.count(layout.separator))
+    return len(line.cells) < layout.width and line.text.count(layout.separator) >= needed
 
 
 def _is_number(cell: str, decimal: str) -> bool:
@@ -160,9 +153,6 @@ def _is_number(cell: str, decimal: str) -> bool:
 
 
 def _fault(cell: str, column: int, line: Line, layout: Layout) -> str:
-    if cell in MISSING:
-        sample = "row" if layout.gaps is None else "column"
-        return f"has no value. Fill it in, or make the whole {sample} NaN if the sample is missing."
     fault = f"has {cell[:40]!r}, which is not a finite number."
     if "inf" in cell.lower() and is_numeral(cell):
         return fault

@@ -9,7 +9,6 @@ from typing import TextIO
 from pyro_mmlda.io.readers.decimal_mark import decimal_mark, refuse_comma_in_both_roles
 from pyro_mmlda.io.readers.id_columns import is_id_heading, is_stray_id_column, looks_like_ids
 from pyro_mmlda.io.readers.lines import (
-    MISSING,
     SEPARATORS,
     Line,
     counts_up,
@@ -36,8 +35,6 @@ class Layout:
     """Room for these and for trailing separators."""
     header: list[str] | None
     has_row_names: bool
-    gaps: frozenset[int] | None
-    """Where samples are columns, the missing ones, counted from the first column of numbers."""
     survey: Survey
 
     @classmethod
@@ -65,8 +62,7 @@ class Layout:
         )
         n_separators = 0 if separator == " " else max(row.text.count(separator) for row in rows)
         n_fields = max(width, n_separators) + 1
-        gaps = _gaps(rows, named) if options.samples == "columns" else None
-        return cls(separator, decimal, rows[0], width, n_fields, header, named, gaps, survey)
+        return cls(separator, decimal, rows[0], width, n_fields, header, named, survey)
 
 
 def _first_lines(file: TextIO) -> list[Line]:
@@ -189,11 +185,6 @@ def _refuse_stray_ids(header: list[str], rows: list[Line]) -> None:
                 f"From line {rows[0].number}, column {heading!r} looks like row names, which only "
                 "the first column may hold. Move, delete or rename it."
             )
-
-
-def _gaps(rows: list[Line], has_row_names: bool) -> frozenset[int]:
-    columns = _columns(rows)[has_row_names:]
-    return frozenset(n for n, cells in enumerate(columns) if MISSING.issuperset(cells))
 
 
 def _columns(rows: list[Line]) -> list[tuple[str, ...]]:
