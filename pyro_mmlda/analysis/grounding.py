@@ -30,6 +30,7 @@ def ground_words(fit: Categorising, X: Any, words: str) -> pd.DataFrame:
     """
     data = fit.schema_.check(as_multimodal(X))
     check_name("modality", words, data.matrices)
+    data.select([words]).refuse_holes()
     data = data[data.observed[words]]
     others = MultimodalData(data, observed={words: np.zeros(len(data), dtype=bool)})
     if not others.has_any().any():

@@ -41,7 +41,9 @@ def topic_coherence(components: Any, counts: Any, n_top: int = 10) -> Array:
     they never meet. Empty and missing rows are left out. A DataFrame of `counts` is aligned with
     `components` that have labels: a DataFrame, or those of a fit on one.
     """
-    matrix = MultimodalData({BARE_MODALITY: counts}).matrices[BARE_MODALITY]
+    data = MultimodalData({BARE_MODALITY: counts})
+    data.refuse_holes()
+    matrix = data.matrices[BARE_MODALITY]
     top = top_columns(components, n_top)
     if matrix.shape[1:] != np.shape(components)[1:] or top.shape[1] < 2:
         raise ValueError(

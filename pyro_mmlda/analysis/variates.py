@@ -12,6 +12,7 @@ def as_variates(
 ) -> MultimodalData:
     """(rows, components) views of one shape, with labelled components in one order."""
     data = MultimodalData(variates, observed).with_covariates(())
+    data.refuse_holes()
     shapes = {name: view.shape for name, view in data.matrices.items()}
     if len(set(shapes.values())) != 1 or any(len(shape) != 2 for shape in shapes.values()):
         raise ValueError(f"The views must all be (rows, components) of one shape, not {shapes}.")

@@ -100,11 +100,12 @@ def sum_rows(matrix: Matrix, rows: slice, of: Callable[[Array], Array] = np.asar
 
 
 def value_range(matrix: Matrix) -> tuple[float, float]:
-    """Bounds on the values, 0 included. They are NaN if any value is."""
+    """Bounds on the known values, 0 included."""
 
     def bounds(rows: slice) -> tuple[float, float]:
         values = _values(matrix, rows)
-        return float(values.min(initial=0)), float(values.max(initial=0))
+        lowest = np.fmin.reduce(values, axis=None, initial=0)
+        return float(lowest), float(np.fmax.reduce(values, axis=None, initial=0))
 
     found = by_block(matrix, bounds)
     return found[0] if len(found) == 1 else (float(np.min(found)), float(np.max(found)))
@@ -113,6 +114,18 @@ def value_range(matrix: Matrix) -> tuple[float, float]:
 def column_range(matrix: Matrix) -> Array:
     """(2, features) in float64: each column's lowest and highest value."""
     return np.stack([dense(x).ravel() for x in (matrix.min(0), matrix.max(0))]).astype(float)
+
+
+def column_holes(matrix: Matrix) -> Array:
+    """The number of NaN in each column of a (rows, features) matrix."""
+
+    def count(rows: slice) -> Array:
+        is_hole = np.isnan(_values(matrix, rows))
+        if isinstance(matrix, np.ndarray):
+            return is_hole.sum(0)
+        return np.bincount(matrix.indices[_entries(matrix, rows)][is_hole], None, matrix.shape[1])
+
+    return np.sum(by_block(matrix, count), axis=0)
 
 
 def is_finite(matrix: Matrix) -> bool:

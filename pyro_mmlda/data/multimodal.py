@@ -30,12 +30,15 @@ from pyro_mmlda.data.matrices import (
 BARE_MODALITY = "x"
 """The name of the only modality when `X` is a matrix and not a mapping."""
 
+_CURE = "Replace it, or mark the modality as missing there by making the whole row NaN."
+
 
 class MultimodalData:
     """Matrices that share their rows, indexable by row as scikit-learn's splitters need.
 
     `X` maps modality names to NumPy, SciPy sparse, PyTorch or pandas matrices. A modality is
     missing for a row that is all NaN, or whose entry in the boolean `observed[name]` is False.
+    Any other NaN is a hole: a single missing cell, which a model integrates out or refuses.
 
     >>> data = MultimodalData({"touch": [[1, 0], [np.nan, np.nan], [2, 5]]})
     >>> data[1:].observed["touch"].tolist()
@@ -43,8 +46,10 @@ class MultimodalData:
     """
 
     matrices: dict[str, Matrix]
-    """Finite values, with zeros in the missing rows."""
+    """Finite values and holes, with zeros in the missing rows."""
     observed: dict[str, Array]
+    holes: frozenset[str]
+    """The modalities that may have holes. Indexing keeps it as it is."""
     tables: dict[str, Table]
     """The covariates. Until a model names them, those that are matrices count as modalities."""
     index: pd.Index | None
@@ -73,9 +78,9 @@ class MultimodalData:
             | {f"covariate {name!r}": index_of(sources[name]) for name in self.tables}
             | {f"observed[{name!r}]": index_of(mask) for name, mask in masks.items()}
         )
-        self.observed = {}
-        for name, matrix in self.matrices.items():
-            self.matrices[name], self.observed[name] = _clear_missing(name, matrix, masks.get(name))
+        self.observed, self.holes = {}, frozenset()
+        for name in self.matrices:
+            self._find_missing(name, masks.get(name))
         if isinstance(X, MultimodalData):
             self.index, self.columns, self.tables = X.index, dict(X.columns), dict(X.tables)
             self.observed = {name: self.observed[name] & X.observed[name] for name in sources}
@@ -116,6 +121,7 @@ class MultimodalData:
         part = copy.copy(self)
         part.matrices = {name: self.matrices[name] for name in names}
         part.observed = {name: self.observed[name] for name in names}
+        part.holes = self.holes.intersection(names)
         part.columns = {name: self.columns[name] for name in names if name in self.columns}
         return part
 
@@ -139,6 +145,19 @@ class MultimodalData:
         """For each row, whether any modality is observed."""
         return np.any(list(self.observed.values()), axis=0)
 
+    def totals(self, name: str) -> Array:
+        """The sum of each row's known values."""
+        return row_totals(self.matrices[name], np.nan_to_num if name in self.holes else np.asarray)
+
+    def refuse_holes(self, allowed: Collection[str] = ()) -> None:
+        """Raise at the first hole of any modality but those allowed."""
+        for name in sorted(self.holes.difference(allowed)):
+            cure = (
+                f"{_CURE} Single cells may be missing only in a topic model, under a likelihood "
+                "with takes_holes, such as 'gaussian'."
+            )
+            refuse_values(name, self.matrices[name], np.isnan, cure)
+
     def digest(self) -> str:
         """A fingerprint of the values, whether they are stored densely or sparsely."""
         fingerprint = hashlib.sha256()
@@ -146,6 +165,7 @@ class MultimodalData:
             entries = sparse.coo_array(matrix.reshape(len(self), -1).astype(float))
             entries.sum_duplicates()
             entries.eliminate_zeros()
+            entries.data[np.isnan(entries.data)] = np.nan  # NaN has many patterns of bits.
             fingerprint.update(name.encode() + np.stack([*entries.coords, entries.data]).tobytes())
         for name, table in sorted(self.tables.items()):
             fingerprint.update(
@@ -156,6 +176,21 @@ class MultimodalData:
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name}: {x.shape[1:]}" for name, x in self.matrices.items())
         return f"MultimodalData({len(self)} rows; {shapes})"
+
+    def _find_missing(self, name: str, mask: Any) -> None:
+        """Note a modality's missing rows and its holes, and set the missing rows to 0."""
+        matrix = self.matrices[name]
+        observed = _checked_mask(name, mask, matrix.shape[0])
+        if not (finite := is_finite(matrix)):
+            n_holes = row_totals(matrix, np.isnan)
+            observed &= n_holes < math.prod(matrix.shape[1:])
+            if n_holes[observed].any():
+                self.holes |= {name}
+        if not observed.all():
+            matrix = zero_rows(matrix, ~observed)
+        if not finite:
+            refuse_values(name, matrix, np.isinf, _CURE)
+        self.matrices[name], self.observed[name] = matrix, observed
 
 
 def as_multimodal(X: Any) -> MultimodalData:
@@ -207,20 +242,11 @@ def _check_row_counts(matrices: Mapping[str, Matrix], tables: Mapping[str, Table
             )
 
 
-def _clear_missing(name: str, matrix: Matrix, mask: Any) -> tuple[Matrix, Array]:
-    n_rows = matrix.shape[0]
+def _checked_mask(name: str, mask: Any, n_rows: int) -> Array:
     observed = np.ones(n_rows, dtype=bool) if mask is None else np.array(mask)
     if observed.shape != (n_rows,) or observed.dtype != bool:
         raise ValueError(
             f"observed[{name!r}] must be {n_rows} booleans, one per row, "
             f"not {observed.dtype} of shape {observed.shape}."
         )
-    finite = is_finite(matrix)
-    if not finite:
-        observed &= row_totals(matrix, np.isnan) < math.prod(matrix.shape[1:])
-    if not observed.all():
-        matrix = zero_rows(matrix, ~observed)
-    if not finite:
-        cure = "Replace it, or mark the modality as missing there by making the whole row NaN."
-        refuse_values(name, matrix, lambda values: ~np.isfinite(values), cure)
-    return matrix, observed
+    return observed

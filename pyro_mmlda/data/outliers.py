@@ -10,7 +10,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pyro_mmlda.data.matrices import Array, Matrix, by_block, column_range, dense, flat, row_totals
+from pyro_mmlda.data.matrices import (
+    Array,
+    Matrix,
+    by_block,
+    column_holes,
+    column_range,
+    dense,
+    flat,
+    row_totals,
+)
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.sample import collect
 from pyro_mmlda.data.schema import Schema
@@ -60,12 +69,15 @@ class UsualReals:
 
     @classmethod
     def of(cls, name: str, data: MultimodalData) -> "UsualReals":
-        """The median range of several groups of rows, of which wild cells spoil only a few."""
-        seen = np.flatnonzero(data.observed[name])
-        rows = seen[:: math.ceil(len(seen) / (_N_GROUPS * _GROUP_ROWS))]
+        rows = _spread_out(np.flatnonzero(data.observed[name]))
         sample = flat(collect(data.select([name]), rows).matrices[name])
-        n_groups = min(_N_GROUPS, max(1, len(rows) // 4))
-        return cls(*np.median([column_range(sample[n::n_groups]) for n in range(n_groups)], 0))
+        ranges = _usual_range(sample)
+        for column in np.flatnonzero(column_holes(sample)):
+            values = dense(sample[:, [column]])
+            known = values[~np.isnan(values[:, 0])]
+            # A column of which nothing is known passes for a constant one, which has no limits.
+            ranges[:, [column]] = _usual_range(known) if len(known) else 1.0
+        return cls(*ranges)
 
     def tame(self, name: str, table: Matrix, observed: Array, limit: float) -> Matrix:
         """Clip any value that lies far outside its column's range."""
@@ -114,6 +126,17 @@ class Usual:
                 table = self.modalities[name].tame(name, flat(matrix), data.observed[name], limit)
                 tamed.matrices[name] = table.reshape(matrix.shape)
         return tamed
+
+
+def _spread_out(rows: Array) -> Array:
+    """As many of the rows as the groups need."""
+    return rows[:: math.ceil(len(rows) / (_N_GROUPS * _GROUP_ROWS))]
+
+
+def _usual_range(sample: Matrix) -> Array:
+    """The median range of several groups of rows, of which wild cells spoil only a few."""
+    n_groups = min(_N_GROUPS, max(1, sample.shape[0] // 4))
+    return np.median([column_range(sample[n::n_groups]) for n in range(n_groups)], 0)
 
 
 def _robust_mean(sizes: Array) -> float:

@@ -10,7 +10,15 @@ import numpy as np
 from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.covariates import Covariates, Encoding, Table
 from pyro_mmlda.data.labels import column_order
-from pyro_mmlda.data.matrices import Matrix, dense, refuse_values, row_totals, value_range
+from pyro_mmlda.data.matrices import (
+    Matrix,
+    column_holes,
+    dense,
+    flat,
+    refuse_values,
+    row_totals,
+    value_range,
+)
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 
 Kind: TypeAlias = Literal["tokens", "counts", "real"]
@@ -28,10 +36,16 @@ class Schema:
     columns: dict[str, list[str]]
     covariates: Covariates = field(default_factory=Covariates)
     encodings: dict[str, Encoding] = field(default_factory=dict)
+    takes_holes: list[str] = field(default_factory=list)
+    """The real modalities in which single cells may be missing."""
 
     @classmethod
     def of(
-        cls, data: MultimodalData, kinds: Mapping[str, Kind], covariates: Covariates | None = None
+        cls,
+        data: MultimodalData,
+        kinds: Mapping[str, Kind],
+        covariates: Covariates | None = None,
+        takes_holes: Collection[str] = (),
     ) -> "Schema":
         covariates = covariates or Covariates()
         data = data.with_covariates(covariates.names())
@@ -41,6 +55,7 @@ class Schema:
             {name: [str(label) for label in labels] for name, labels in data.columns.items()},
             covariates,
             {name: Encoding.of(name, data.tables[name]) for name in covariates.names()},
+            [name for name in takes_holes if kinds[name] == "real"],
         )
 
     def check(self, X: Any) -> MultimodalData:
@@ -54,6 +69,7 @@ class Schema:
         if not len(data):
             raise ValueError("X has no rows.")
         data = data.select(name for name in self.kinds if name in data.matrices)
+        data.refuse_holes(self.takes_holes)
         for name, matrix in data.matrices.items():
             self._check_shape(name, matrix)
             if self.kinds[name] != "real":
@@ -92,6 +108,8 @@ class Schema:
                     f"Modality {name!r} is observed in none of the {len(data)} rows. "
                     "Give it data, or leave it out of the model."
                 )
+            if name in data.holes:
+                _refuse_empty_columns(name, data)
         return data
 
     def width(self, name: str) -> int:
@@ -128,6 +146,16 @@ def _check_counts(name: str, matrix: Matrix) -> None:
         refuse_values(name, matrix, lambda values: values > MAX_VALUE, cure)
 
 
+def _refuse_empty_columns(name: str, data: MultimodalData) -> None:
+    is_empty = column_holes(flat(data.matrices[name])) == data.observed[name].sum()
+    for column in np.flatnonzero(is_empty)[:1]:
+        label = f" ({data.columns[name][column]!s})" if name in data.columns else ""
+        raise ValueError(
+            f"Column {column}{label} of modality {name!r} is NaN in every row, so the fit can "
+            "learn nothing of it. Drop the column."
+        )
+
+
 def check_single_precision(data: MultimodalData, schema: Schema, training: bool) -> None:
     """Refuse real values that float32 would overflow on or, in training, could not tell apart."""
     for name, matrix in data.matrices.items():
@@ -138,7 +166,8 @@ def check_single_precision(data: MultimodalData, schema: Schema, training: bool)
             refuse_values(name, matrix, lambda values: abs(values) > MAX_VALUE, cure)
         if training:
             sample = dense(matrix[np.flatnonzero(data.observed[name])[:1000]]).astype(float)
-            spread, centre = sample.std(0).ravel(), np.abs(sample.mean(0)).ravel()
+            known = np.ma.masked_invalid(flat(sample))
+            spread, centre = known.std(0).filled(0), np.abs(known.mean(0).filled(0))
             lost = (spread > 1e-13 * centre) & (spread < np.maximum(1e-5 * centre, 1 / MAX_VALUE))
             for column in np.flatnonzero(lost)[:1]:
                 raise ValueError(

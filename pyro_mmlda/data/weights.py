@@ -58,7 +58,7 @@ class Weights:
 
 def observed_lengths(name: str, data: MultimodalData) -> Array:
     """The total of each row in which a modality is observed."""
-    return row_totals(data.matrices[name])[data.observed[name]]
+    return data.totals(name)[data.observed[name]]
 
 
 def _balance(name: str, data: MultimodalData, schema: Schema) -> float:

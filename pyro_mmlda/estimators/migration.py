@@ -33,6 +33,7 @@ def from_format_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> No
     # What format 1's guides lack besides begins at a value that changes nothing.
     description["unsaved"] = r"guide\.(added\..*|encoders\.\d+\.bias)|model\.nodes\.\d+\.centre"
     parameters |= {key: _as_blends(parameters[key]) for key in parameters.keys() & {"likelihoods"}}
+    facts["schema_"] = replace(facts["schema_"], takes_holes=_blended(parameters, facts))
     facts["engine_facts_"] = facts.get("slots_", {})
     if "draw_shape_" in facts:
         facts["engine_facts_"] = {
@@ -59,6 +60,12 @@ def _as_blends(option: Any) -> Any:
     if isinstance(option, dict):
         return {name: _as_blends(choice) for name, choice in option.items()}
     return "blend" if option == "gaussian" else option
+
+
+def _blended(parameters: dict[str, Any], facts: dict[str, Any]) -> list[str]:
+    option, names = parameters.get("likelihoods"), facts["schema_"].kinds
+    chosen = option if isinstance(option, dict) else dict.fromkeys(names, option)
+    return [name for name, choice in chosen.items() if choice == "blend"]
 
 
 def _anchor(modality: str, facts: dict[str, Any], tensors: dict[str, Tensor]) -> float:

@@ -101,7 +101,7 @@ class TopicEstimator(TopicFit):
         """Each row's marginal log-likelihood, of the raw values, by importance sampling."""
         data = self._check(X)
         scorer = self
-        if max(row_totals(x).max() for x in data.matrices.values()) > _MAX_FLOAT32_TOKENS:
+        if max(data.totals(name).max() for name in data.matrices) > _MAX_FLOAT32_TOKENS:
             scorer = copy.copy(self)
             scorer.modules_ = self.modules_.precise()
         return np.where(data.has_any(), scorer._map(data, scorer.modules_.log_evidence), 0.0)

@@ -1,7 +1,7 @@
 """What a topic model settles about its data, and how it then hands rows to its engine."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -80,6 +80,10 @@ class TopicFit(Estimator):
     def _fitter(self) -> Fitter:
         raise NotImplementedError
 
+    def _taking_holes(self, modalities: Iterable[str]) -> list[str]:
+        """Those whose likelihoods can integrate out a missing cell."""
+        return []
+
     def _fit(self, X: Any, validation: Any) -> None:
         problem = self._pose(X)
         held_out = None if validation is None else self._batcher(self._further_rows(validation))
@@ -104,7 +108,8 @@ class TopicFit(Estimator):
         widths = {name: int(np.prod(matrix.shape[1:])) for name, matrix in data.matrices.items()}
         structure = fitter.structure(self.concepts, getattr(self, "n_topics", None), widths)
         priors = Concentrations.resolve(self.priors, fitter.default_priors, structure)
-        self.schema_ = Schema.of(data, fitter.kinds(structure.widths), covariates)
+        kinds = fitter.kinds(structure.widths)
+        self.schema_ = Schema.of(data, kinds, covariates, self._taking_holes(kinds))
         data = self.schema_.check_training(data)
         self.n_rows_ = len(data)
         # Without weights the user asks for the exact posterior, wild rows and all.

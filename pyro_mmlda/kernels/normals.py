@@ -127,8 +127,9 @@ def prior_rows(width: int) -> int:
 
 def stray_log_density(x: Tensor) -> Tensor:
     """(rows, 1): that of the broad normal, times its odds."""
-    terms = 0.5 * (x / STRAY_SCALE).square() + (math.log(STRAY_SCALE) + _LOG_ROOT_TAU)
-    return math.log(STRAY_SHARE / (1 - STRAY_SHARE)) - terms.nansum(1, keepdim=True)
+    # NaN must go before the square, or it would come back in the gradient.
+    terms = 0.5 * (x.nan_to_num() / STRAY_SCALE).square() + (math.log(STRAY_SCALE) + _LOG_ROOT_TAU)
+    return math.log(STRAY_SHARE / (1 - STRAY_SHARE)) - (terms * ~x.isnan()).sum(1, keepdim=True)
 
 
 def with_strays(log_densities: Tensor, x: Tensor) -> Tensor:

@@ -20,7 +20,10 @@ def estimate_effects(modality: str, batch: Batch, schema: Schema) -> ContentEffe
     slopes = transposed_matmul(x, least_squares(design).T).T
     if effects.is_real:
         assert isinstance(x, Tensor)
-        spread = (x - design @ slopes)[batch.observed[modality]].std(0, correction=0)
+        x, design = x[batch.observed[modality]], design[batch.observed[modality]]
+        for column in x.isnan().any(0).nonzero()[:, 0]:
+            slopes[:, column] = _regress_known(x[:, column], design)
+        spread = (x - design @ slopes).square().nanmean(0).sqrt()
         effects.unit = torch.where(spread > 0, spread, 1.0)
         effects.weight[:-1] = slopes[:-1] / effects.unit
         return effects
@@ -31,6 +34,15 @@ def estimate_effects(modality: str, batch: Batch, schema: Schema) -> ContentEffe
     ratios = ((patterns @ slopes).clamp_min(0) + floor) / (slopes[-1].clamp_min(0) + floor)
     effects.weight[:] = least_squares(patterns) @ ratios.log()
     return effects
+
+
+def _regress_known(values: Tensor, design: Tensor) -> Tensor:
+    """One feature's slopes and intercept, from the rows in which it is not NaN."""
+    known, mean = ~values.isnan(), values.nanmean().nan_to_num()
+    # Centred, or a level that never has the feature would take a share of its mean.
+    slopes = least_squares(design[known]) @ (values[known] - mean)
+    slopes[-1] += mean
+    return slopes
 
 
 def content_effects(modality: str, schema: Schema) -> ContentEffects:
