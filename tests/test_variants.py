@@ -127,3 +127,31 @@ def test_scoring_runs_a_users_encoder_once(deep, X, monkeypatch):
     assert len(calls) == 1
     monkeypatch.setattr(type(fit.guide_), "settled_on", lambda guide, _: guide)
     np.testing.assert_allclose(fit.score_samples(X["m0"]), scores, rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_flat", [True, False])
+@pytest.mark.parametrize(
+    "prior",
+    [
+        dist.Dirichlet(torch.ones(3)),
+        dist.LogNormal(torch.zeros(3), 1.0).to_event(1),
+        dist.Normal(torch.zeros(3), 1.0),
+    ],
+)
+def test_a_prior_that_is_not_over_logits_is_refused(prior, is_flat, planted):
+    class Model(DeepModel):
+        def topic_prior(self):
+            return prior
+
+    class Variant(DeepMMLDA):
+        model_class = Model
+
+    with pytest.raises(ValueError, match=f"over logits.*This {type(prior).__name__} has"):
+        Variant(3 if is_flat else planted.concepts).fit(planted.X)
+
+
+def test_a_likelihoods_own_modality_attribute_is_not_overwritten(deep, X):
+    likelihood = Likelihood()
+    likelihood.modality = "rna"
+    with pytest.raises(ValueError, match="'m0' has its own attribute `modality`"):
+        deep(3, likelihoods={"m0": likelihood}).fit(X)

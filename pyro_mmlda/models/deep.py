@@ -5,7 +5,7 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.distributions import TorchDistribution
+from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from pyro_mmlda.data.structure import TOPICS, Structure
@@ -62,13 +62,16 @@ class DeepModel(TopicModel):
 
     def top_priors(self) -> NodePriors:
         priors = {TOPICS: self.topic_prior()} if TOPICS in self.nodes else self.concept_priors(None)
+        _check_on_logits(priors)
         if self.prevalence_effects is None:
             return priors
         top = self.structure.top
         return {top: shifted(priors[top], self.prevalence_effects(self.batch))}
 
     def child_priors(self, node: str, theta: Tensor) -> NodePriors:
-        return self.concept_priors(theta) if node == TOPICS else self.nodes[node].below(theta)
+        priors = self.concept_priors(theta) if node == TOPICS else self.nodes[node].below(theta)
+        _check_on_logits(priors)
+        return priors
 
     def parameter_prior(self) -> None:
         terms = [likelihood.log_prior() for _, likelihood in self.likelihoods.items()]
@@ -93,3 +96,17 @@ class DeepModel(TopicModel):
         found = {name: likelihood.content_effects for name, likelihood in self.likelihoods.items()}
         pairs = [(None, self.prevalence_effects), *found.items()]
         return {name: effects for name, effects in pairs if effects is not None}
+
+
+def _check_on_logits(priors: NodePriors) -> None:
+    for node, prior in priors.items():
+        support = prior.support
+        while hasattr(support, "base_constraint"):
+            support = support.base_constraint
+        if prior.event_dim != 1 or not isinstance(support, type(constraints.real)):
+            owner = "the topics" if node == TOPICS else f"concept {node!r}"
+            raise ValueError(
+                f"The prior of {owner} is over logits, so it must cover all real vectors, as "
+                f"Normal(loc, scale).to_event(1) does. This {type(prior).__name__} has the support "
+                f"{prior.support}."
+            )

@@ -219,6 +219,11 @@ def resolve_likelihoods(option: LikelihoodsOption, names: Iterable[str]) -> dict
             check_name("likelihood (or give a Likelihood instance)", choice, BUILT_IN)
         else:
             check_name(f"kind of the likelihood of {name!r}", choice.kind, get_args(Kind))
+            if getattr(choice, "modality", name) != name:
+                raise ValueError(
+                    f"The likelihood of {name!r} has its own attribute `modality`, which the "
+                    f"estimator would overwrite with {name!r}. Rename that attribute."
+                )
     choices = {name: chosen.get(name, "mixture") for name in names}
     return {
         name: BUILT_IN[choice]() if isinstance(choice, str) else copy.deepcopy(choice)
