@@ -6,6 +6,7 @@ import pytest
 import torch
 from scipy import sparse, stats
 from scipy.special import softmax
+from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import cross_val_score, train_test_split
 
 from pyro_mmlda import (
@@ -35,6 +36,7 @@ from pyro_mmlda.start import memberships
 BRIEF = Training(max_epochs=2, batch_size=40, early_stopping=False)
 EFFECT = np.array([1.0, -1.0, 0.0, 0.0])
 BY_SITE = Covariates(content={"x": ["site"]})
+DATES = pd.date_range("2020", periods=450)
 
 
 @functools.cache
@@ -198,10 +200,14 @@ def test_a_covariate_that_does_not_suit_the_fit_is_refused(site, message):
     [
         (Covariates(["sight"]), None, "Unknown covariate.*'sight'"),
         (Covariates("site"), None, "lists of distinct names"),
+        (Covariates(None, {"x": ["site"]}), None, "lists of distinct names, not None"),
         (Covariates(content={"y": ["site"]}), None, "modality in covariates.content: 'y'"),
         (Covariates(["site", "x"]), None, "only covariates"),
         (None, None, "If it is a covariate, name it"),
         (BY_SITE, pd.Series(pd.date_range("2020", periods=450)), "must be a real number"),
+        (BY_SITE, DATES.date, "Covariate 'site' .*must be a real number"),
+        (BY_SITE, pd.DataFrame({"day": DATES}), "Covariate 'site' .*must be a real number"),
+        (BY_SITE, pd.DataFrame({"a": [np.nan, *range(449)], "b": 1}), "cannot be missing"),
         (BY_SITE, 1.7e9 + np.arange(450), "Subtract its mean"),
         (BY_SITE, pd.Series(range(450), range(450, 0, -1)), "Row 0 is labelled 450"),
     ],
@@ -224,3 +230,89 @@ def test_any_model_finds_single_columns_among_the_batchs_covariates():
     batch = as_batch({"x": np.eye(3), "day": [4, 5, 6], "site": ["b", "a", "b"]})
     assert batch.covariates["day"].tolist() == [[4], [5], [6]]
     assert batch.covariates["site"].tolist() == [[0, 1], [1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("wild", [999, -9999])
+def test_one_wild_value_does_not_hide_an_effect(wild, tmp_path):
+    X = prevalence()[0][:400]
+    about = pd.DataFrame({"site": ["a", "b"] * 200, "age": 25 + 5 * X.tables["dose"]})
+    X = {"x": X.matrices["x"], "about": about}
+    fit = DeepMMLDA(4, covariates=Covariates(["about"]), random_state=0)
+    expected = np.ptp(fit.fit(X).effects_["about"][-1])
+    about.loc[7, "age"] = wild
+    finding = f"In covariate 'about', {wild} at row 7, column 1 is far from the rest"
+    with pytest.warns(UserWarning, match=finding):
+        assert np.ptp(fit.fit(X).effects_["about"][-1]) == pytest.approx(expected, rel=0.15)
+    assert about.loc[7, "age"] == wild
+    fit.save(tmp_path / "fit")
+    with pytest.warns(UserWarning, match=finding):
+        load(tmp_path / "fit").partial_fit(MultimodalData(X)[:20])
+
+
+@pytest.mark.filterwarnings("error")
+def test_long_tails_and_rare_flags_are_not_wild():
+    income = np.random.default_rng(0).lognormal(size=450)
+    about = np.column_stack([income, np.arange(450) < 2])
+    DeepMMLDA(4, covariates=Covariates(["about"]), training=BRIEF).fit(
+        {"x": sites()[0]["x"], "about": about}
+    )
+
+
+def test_a_single_column_must_keep_its_label():
+    x, age = sites()[0]["x"], pd.DataFrame({"age": np.arange(450.0)})
+    fit = DeepMMLDA(4, covariates=Covariates(["m"]), training=BRIEF).fit({"x": x, "m": age})
+    expected = fit.transform({"x": x, "m": age})
+    for bare in age.to_numpy(), age["age"]:
+        np.testing.assert_array_equal(fit.transform({"x": x, "m": bare}), expected)
+    with pytest.raises(ValueError, match="labelled 'income', but was 'age'"):
+        fit.transform({"x": x, "m": age.rename(columns={"age": "income"})})
+
+
+def test_sample_takes_a_frame_or_scalars():
+    fit = prevalence()[1]
+    expected = fit.sample(3, covariates={"dose": [9, 9, 9]})["x"]
+    for given in {"dose": 9}, pd.DataFrame({"dose": [9, 9, 9]}):
+        np.testing.assert_array_equal(fit.sample(3, covariates=given)["x"], expected)
+    with pytest.raises(ValueError, match=r"Covariate 'dose' has shape \(2,\), but n_rows is 1"):
+        fit.sample(covariates={"dose": [1, 2]})
+
+
+def test_covariates_alone_are_refused_with_a_cure_that_works():
+    fit = prevalence()[1]
+    with pytest.raises(ValueError, match=r"only covariates, \['dose'\].*all NaN"):
+        fit.transform({"dose": [3.0]})
+    assert fit.transform({"dose": [3.0], "x": np.full((1, 100), np.nan)}).shape == (1, 4)
+
+
+@pytest.mark.parametrize("dtype", [str, object])
+def test_a_matrix_of_text_is_a_covariate(dtype):
+    batch = as_batch({"x": np.eye(3), "site": np.array([["b"], ["a"], ["b"]], dtype)})
+    assert batch.covariates["site"].tolist() == [[0, 1], [1, 0], [0, 1]]
+
+
+def test_a_declared_level_may_first_come_in_partial_fit():
+    X = sites()[0]
+    site = pd.Categorical(X["site"])
+    data = MultimodalData({"x": X["x"], "site": site})
+    covariates = Covariates(["site"], {"x": ["site"]})
+    fit = DeepMMLDA(4, covariates=covariates, training=BRIEF).fit(data[site != "c"])
+    assert fit.covariate_columns_["site"] == ["site=a", "site=b", "site=c"]
+    np.testing.assert_allclose(fit.effects_["site", "x"][2], 0, atol=1e-3)
+    assert fit.partial_fit(data[site == "c"]).effects_["site", "x"][2].std() > 0.05
+
+
+def test_an_undeclared_covariate_is_named_with_the_cure():
+    class Seasonal(DeepModel):
+        def topic_prior(self):
+            return self.batch.covariates["day"]
+
+    class SeasonalMMLDA(DeepMMLDA):
+        model_class = Seasonal
+
+    with pytest.raises(ValueError, match=r"no covariate 'day'.*extra=\['day'\]"):
+        SeasonalMMLDA(4).fit(sites()[0]["x"])
+
+
+def test_the_columns_need_a_fit():
+    with pytest.raises(NotFittedError):
+        _ = DeepMMLDA(4).covariate_columns_

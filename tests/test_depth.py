@@ -102,3 +102,16 @@ def test_the_size_of_an_upper_concept_is_found(planted):
 def test_an_impossible_graph_is_refused(more, message, make, planted):
     with pytest.raises(ValueError, match=message):
         make(planted.concepts | more).fit(planted.X)
+
+
+@pytest.mark.parametrize(
+    ("upper", "message"),
+    [
+        (Concept(3, ["c0", "c1"]), r"that is a concept. Pass it as children=\['c0'\]"),
+        (Concept(3, None, children=["c0"]), "list of distinct modality names, not None"),
+        (Concept(3, children=[Concept(3, ["m0"])]), "child names.*Each is a key of concepts"),
+    ],
+)
+def test_children_in_the_wrong_form_are_refused(upper, message, deep, planted):
+    with pytest.raises(ValueError, match=message):
+        deep(planted.concepts | {"upper": upper}).fit(planted.X)

@@ -23,6 +23,14 @@ CPU = torch.device("cpu")
 _BATCH_ROWS, _DENSE_BATCH_ENTRIES = 4096, 1 << 22
 
 
+class _CovariateValues(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        raise ValueError(
+            f"The batch has no covariate {name!r}, only {list(self)}. Put it in X, and name it in "
+            f"the estimator's covariates, as in Covariates(extra=[{name!r}])."
+        )
+
+
 @dataclass(frozen=True)
 class Batch:
     """Some rows of a data set of `n_total` rows. Each dict is keyed by modality."""
@@ -73,8 +81,8 @@ class Batch:
             return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=pinned)
 
         def moved(entry: Any) -> Any:
-            if isinstance(entry, Mapping):
-                return {name: moved(part) for name, part in entry.items()}
+            if isinstance(entry, dict):
+                return type(entry)({name: moved(part) for name, part in entry.items()})
             if isinstance(entry, SparseRows):
                 return entry.moved(move)
             return move(entry) if isinstance(entry, Tensor) else entry
@@ -152,7 +160,8 @@ def blank_batch(schema: Schema, n_rows: int, like: Tensor, tables: Mapping[str, 
     """Rows of length 1 that have no values yet, with the type and on the device of `like`."""
     ones, rows = like.new_ones(n_rows), torch.arange(n_rows, device=like.device)
     observed, totals = dict.fromkeys(schema.kinds, ones.bool()), dict.fromkeys(schema.kinds, ones)
-    covariates = {n: x.to(like) for n, x in _encoded(schema, tables, n_rows, like.dtype).items()}
+    encoded = _encoded(schema, tables, n_rows, like.dtype)
+    covariates = _CovariateValues({name: x.to(like) for name, x in encoded.items()})
     return Batch({}, observed, totals, dict.fromkeys(schema.kinds, 1.0), rows, n_rows, covariates)
 
 
@@ -160,13 +169,14 @@ def _encoded(
     schema: Schema, tables: Mapping[str, Any], n_rows: int, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """A covariate that is not given has its training mean."""
-    return {
+    encoded = {
         name: as_tensor(
             code.encode(tables[name]) if name in tables else np.tile(code.centre, (n_rows, 1)),
             dtype,
         )
         for name, code in schema.encodings.items()
     }
+    return _CovariateValues(encoded)
 
 
 def inference_rows(dense_width: int) -> int:

@@ -1,6 +1,6 @@
 """Refusing an option by its name."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from numbers import Integral
 from typing import Any
 
@@ -10,6 +10,12 @@ def check_name(role: str, name: Any, known: Iterable[str]) -> None:
     known = list(known)
     if name not in known:
         raise ValueError(f"Unknown {role}: {name!r}. Use one of {known}.")
+
+
+def are_distinct_names(names: Any) -> bool:
+    if isinstance(names, str) or not isinstance(names, Collection):
+        return False
+    return all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
 
 
 def refuse_unused(options: Any, names: Iterable[str], reason: str) -> None:

@@ -1,19 +1,20 @@
 """What is known of a row beside its modalities, such as its date or its donor."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from pyro_mmlda.data.checks import check_name
+from pyro_mmlda.data.checks import are_distinct_names, check_name
 from pyro_mmlda.data.labels import column_order
 from pyro_mmlda.data.matrices import Array
 
 Table: TypeAlias = pd.Series | pd.DataFrame
 
 MAX_COLUMNS = 1000
+_NUMBERS = "integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Covariates:
             )
         groups = [self.prevalence, *self.content.values(), self.extra]
         for names in groups:
-            if isinstance(names, str) or len(set(names)) < len(names):
+            if not are_distinct_names(names):
                 raise ValueError(f"Covariates takes lists of distinct names, not {names!r}.")
         return list(dict.fromkeys(name for names in groups for name in names))
 
@@ -45,6 +46,10 @@ class Covariates:
             check_name("covariate (each is an entry of X)", name, entries)
         for modality in self.content:
             check_name("modality in covariates.content", modality, sorted({*entries} - {*names}))
+
+    def with_effects(self) -> list[str]:
+        """Those whose effects the built-in model fits."""
+        return Covariates(self.prevalence, self.content).names()
 
     def needed_for(self, modalities: Collection[str]) -> list[str]:
         content = {name: names for name, names in self.content.items() if name in modalities}
@@ -69,12 +74,16 @@ class Encoding:
         if (width := sum(len(found or "x") for found in levels)) > MAX_COLUMNS:
             raise ValueError(
                 f"Covariate {name!r} gives {width:,} columns, and at most {MAX_COLUMNS:,} are "
-                "supported. Leave out any column that names single rows."
+                "supported. Leave out any column that names single rows, and any unused categories."
             )
         labels, nothing = [str(label) for label in frame.columns], np.zeros(0)
-        checked = cls(labels, levels, nothing, nothing).check(name, frame)
+        unmeasured = cls(labels, levels, nothing, nothing)
+        return unmeasured.measured_on(name, unmeasured.check(name, frame))
+
+    def measured_on(self, name: str, checked: pd.DataFrame) -> "Encoding":
+        """With the centre and the scale of these rows."""
         centre, scale = np.hstack([_moments(name, column) for _, column in checked.items()])
-        return cls(labels, levels, centre, scale)
+        return replace(self, centre=centre, scale=scale)
 
     def names(self) -> list[str]:
         """Those of the encoded columns."""
@@ -92,12 +101,12 @@ class Encoding:
                 f"Covariate {name!r} has {frame.shape[1]} columns, but had {len(self.labels)} in "
                 "the fit. Use the same ones."
             )
-        if frame.shape[1] > 1 and not isinstance(frame.columns, pd.RangeIndex):
+        if isinstance(table, pd.DataFrame) and not isinstance(table.columns, pd.RangeIndex):
             order = column_order(frame.columns, self.labels, f"covariate {name!r}", "the fit")
             frame = frame if order is None else frame.iloc[:, order]
         columns = zip(frame.items(), self.levels, strict=True)
         checked = [_checked(name, column, levels) for (_, column), levels in columns]
-        return pd.DataFrame(dict(enumerate(checked)))
+        return pd.DataFrame(dict(enumerate(checked)), columns=pd.RangeIndex(len(checked)))
 
     def encode(self, checked: pd.DataFrame) -> Array:
         """(rows, encoded columns)."""
@@ -112,12 +121,12 @@ class Encoding:
 
 
 def as_table(source: Any) -> Table | None:
-    """An entry of `X` that can only be a covariate: a single column, or a frame with text."""
+    """An entry of `X` that can only be a covariate: a single column, or not all numbers."""
+    if isinstance(source, np.ndarray) and source.ndim == 2 and _has_text(source):
+        return pd.DataFrame(source)
     if isinstance(source, pd.DataFrame):
-        has_text = any(
-            _is_categorical(column) for _, column in source.select_dtypes(exclude="number").items()
-        )
-        return source if has_text else None
+        doubtful = (n for n, dtype in enumerate(source.dtypes) if dtype.kind not in "biufc")
+        return None if all(_is_numeric(source.iloc[:, n]) for n in doubtful) else source
     if isinstance(source, list | tuple):
         return pd.Series(source) if source and pd.api.types.is_scalar(source[0]) else None
     if getattr(source, "ndim", None) != 1:
@@ -129,6 +138,16 @@ def _as_frame(name: str, table: Table) -> pd.DataFrame:
     return table.to_frame(name) if isinstance(table, pd.Series) else table
 
 
+def _has_text(array: Array) -> bool:
+    if array.dtype == object:
+        return any(isinstance(cell, str) for cell in array.flat)
+    return array.dtype.kind == "U"
+
+
+def _is_numeric(column: pd.Series) -> bool:
+    return pd.api.types.infer_dtype(column) in _NUMBERS
+
+
 def _is_categorical(column: pd.Series) -> bool:
     return pd.api.types.infer_dtype(column) in ("categorical", "string", "mixed", "mixed-integer")
 
@@ -136,10 +155,7 @@ def _is_categorical(column: pd.Series) -> bool:
 def _levels(name: str, column: pd.Series) -> list[str] | None:
     if not _is_categorical(column):
         return None
-    return [
-        str(level)
-        for level in column.astype("category").cat.remove_unused_categories().cat.categories
-    ]
+    return [str(level) for level in column.astype("category").cat.categories]
 
 
 def _checked(name: str, column: pd.Series, levels: list[str] | None) -> Any:
@@ -155,7 +171,7 @@ def _checked(name: str, column: pd.Series, levels: list[str] | None) -> Any:
         codes = pd.Index(levels).get_indexer(found.categories.astype(str))[found.codes]
         refuse(codes < 0, f"The fit has not seen that level, only {levels[:20]}.")
         return pd.Categorical.from_codes(codes, levels)
-    if _is_categorical(column) or column.dtype.kind in "mMc":
+    if not _is_numeric(column):
         refuse(np.ones(1, bool), "It must be a real number, or in training a category. Convert it.")
     values = column.to_numpy(float)
     refuse(~(np.abs(values) <= 1e12), "Numbers beyond 1e+12 are not supported. Scale it down.")

@@ -6,9 +6,10 @@ rises with n, and so spares the long tails of ordinary data.
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 
 from pyro_mmlda.data.matrices import (
     Array,
@@ -41,18 +42,18 @@ class UsualCounts:
     def of(cls, matrix: Matrix) -> "UsualCounts":
         return cls(_robust_mean(row_totals(matrix)), _robust_mean(_row_peaks(flat(matrix))))
 
-    def tame(self, name: str, table: Matrix, observed: Array, limit: float) -> Matrix:
+    def tame(self, owner: str, table: Matrix, observed: Array, limit: float) -> Matrix:
         """Clip any count that towers over its row, and then scale down any very long row."""
         lengths, peaks = row_totals(table), _row_peaks(table)
         fitting = self.peak * np.maximum(1, (lengths - peaks) / self.length)
         if len(rows := np.flatnonzero(peaks > limit * fitting)):
             rows, columns = _lone(rows, np.ravel(table[rows].argmax(1)))
-            table = _replaced(name, table, rows, columns, fitting[rows])
+            table = _replaced(owner, table, rows, columns, fitting[rows])
             lengths[rows] += fitting[rows] - peaks[rows]
         sizes = lengths / self.length
         if not len(rows := np.flatnonzero(sizes > limit)):
             return table
-        _tell(name, f"row {sizes.argmax()} is {sizes.max():,.0f} times as long as usual", rows)
+        _tell(owner, f"row {sizes.argmax()} is {sizes.max():,.0f} times as long as usual", rows)
         # The further past the limit, the less a row is believed, down to an ordinary row's say.
         factors = np.ones(len(sizes), np.float32)
         factors[rows] = np.maximum(1, limit**2 / sizes[rows]) / sizes[rows]
@@ -79,12 +80,11 @@ class UsualReals:
             ranges[:, [column]] = _usual_range(known) if len(known) else 1.0
         return cls(*ranges)
 
-    def tame(self, name: str, table: Matrix, observed: Array, limit: float) -> Matrix:
+    def tame(self, owner: str, table: Matrix, observed: Array, limit: float) -> Matrix:
         """Clip any value that lies far outside its column's range."""
         low, high = self.low, self.high
-        # Columns that begin at 0 are counts or the like, in which a rare feature comes in bursts.
-        widths = np.where(low == 0, high.max(initial=0, where=low == 0), high - low)
-        reach = np.where(widths > 0, limit * widths, np.inf)
+        reach = self._reach(limit)
+        reach = np.where(reach > 0, reach, np.inf)
         least, most = low - reach, high + reach
 
         def find(rows: slice) -> Array:
@@ -98,7 +98,31 @@ class UsualReals:
         cells = np.concatenate(by_block(table, find))
         rows, columns = _lone(*cells[observed[cells[:, 0]]].T)
         clipped = dense(table[rows, columns]).clip(low[columns], high[columns])
-        return _replaced(name, table, rows, columns, clipped)
+        return _replaced(owner, table, rows, columns, clipped)
+
+    def _reach(self, limit: float) -> Array:
+        """How far outside its range each column's values may lie."""
+        low, high = self.low, self.high
+        # Columns that begin at 0 are counts or the like, in which a rare feature comes in bursts.
+        return limit * np.where(low == 0, high.max(initial=0, where=low == 0), high - low)
+
+
+@dataclass(frozen=True)
+class UsualCovariate(UsualReals):
+    @classmethod
+    def of(cls, name: str, data: MultimodalData) -> "UsualCovariate":
+        return cls(*_usual_range(_spread_out(_numbers(data.tables[name]))))
+
+    def tame_frame(self, owner: str, frame: pd.DataFrame, limit: float) -> pd.DataFrame:
+        numbers = _numbers(frame)
+        tamed, frame = self.tame(owner, numbers, np.ones(len(frame), bool), limit), frame.copy()
+        for column in np.flatnonzero((tamed != numbers).any(0)):
+            frame[column] = tamed[:, column]
+        return frame
+
+    def _reach(self, limit: float) -> Array:
+        # A value's say in an effect grows with the square of its distance from the rest.
+        return math.sqrt(limit) * (self.high - self.low)
 
 
 @dataclass(frozen=True)
@@ -106,6 +130,7 @@ class Usual:
     """What ordinary training rows look like, measured so that a few wild ones change nothing."""
 
     modalities: dict[str, UsualCounts | UsualReals]
+    covariates: dict[str, UsualCovariate] = field(default_factory=dict)
 
     @classmethod
     def of(cls, data: MultimodalData, schema: Schema) -> "Usual":
@@ -115,7 +140,8 @@ class Usual:
                 if schema.kinds[name] == "real"
                 else UsualCounts.of(matrix)
                 for name, matrix in data.matrices.items()
-            }
+            },
+            {name: UsualCovariate.of(name, data) for name in schema.covariates.with_effects()},
         )
 
     def tame(self, data: MultimodalData, n_rows: int) -> MultimodalData:
@@ -123,9 +149,21 @@ class Usual:
         tamed, limit = data.select(data.matrices), max(_LEAST_LIMIT, math.sqrt(n_rows))
         for name, matrix in data.matrices.items():
             if name in self.modalities:
-                table = self.modalities[name].tame(name, flat(matrix), data.observed[name], limit)
+                owner, observed = f"modality {name!r}", data.observed[name]
+                table = self.modalities[name].tame(owner, flat(matrix), observed, limit)
                 tamed.matrices[name] = table.reshape(matrix.shape)
+        tamed.tables = data.tables | {
+            name: usual.tame_frame(f"covariate {name!r}", data.tables[name], limit)
+            for name, usual in self.covariates.items()
+            if name in data.tables
+        }
         return tamed
+
+
+def _numbers(checked: pd.DataFrame) -> Array:
+    """A covariate's columns, with zeros for any of categories."""
+    columns = (x if x.dtype == float else np.zeros(len(x)) for _, x in checked.items())
+    return np.column_stack(list(columns))
 
 
 def _spread_out(rows: Array) -> Array:
@@ -155,19 +193,19 @@ def _lone(rows: Array, columns: Array) -> tuple[Array, Array]:
     return rows[kept], columns[kept]
 
 
-def _replaced(name: str, table: Matrix, rows: Array, columns: Array, values: Array) -> Matrix:
+def _replaced(owner: str, table: Matrix, rows: Array, columns: Array, values: Array) -> Matrix:
     if not len(rows):
         return table
     row, column, table = rows[0], columns[0], table.astype(float)
-    _tell(name, f"{table[row, column]:g} at row {row}, column {column} is far from the rest", rows)
+    _tell(owner, f"{table[row, column]:g} at row {row}, column {column} is far from the rest", rows)
     table[rows, columns] = values
     return table
 
 
-def _tell(name: str, finding: str, rows: Array) -> None:
+def _tell(owner: str, finding: str, rows: Array) -> None:
     n_rows = len(np.unique(rows))
     warnings.warn(
-        f"In modality {name!r}, {finding}. The fit limits the influence of "
+        f"In {owner}, {finding}. The fit limits the influence of "
         f"{'that row' if n_rows == 1 else f'{n_rows} such rows'}. Check whether the data is right.",
         stacklevel=2,
     )

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+import pandas as pd
 
 from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.covariates import Covariates, Encoding, Table
@@ -58,8 +59,17 @@ class Schema:
             [name for name in takes_holes if kinds[name] == "real"],
         )
 
+    def measured_on(self, data: MultimodalData) -> "Schema":
+        """With the covariates' centres and scales taken from these checked rows."""
+        encodings = {n: code.measured_on(n, data.tables[n]) for n, code in self.encodings.items()}
+        return replace(self, encodings=encodings)
+
     def check(self, X: Any) -> MultimodalData:
         """Check `X`, which may lack modalities, and put it in the order of the fit."""
+        if self.encodings and isinstance(X, dict) and X and X.keys() <= self.encodings.keys():
+            raise ValueError(
+                f"X has only covariates, {list(X)}. Add a modality, whose rows may be all NaN."
+            )
         data = as_multimodal(X)
         if data.tables or self.encodings:
             data = data.with_covariates(self.encodings)
@@ -92,8 +102,16 @@ class Schema:
 
     def some_covariates(self, given: Mapping[str, Any], n_rows: int) -> dict[str, Table]:
         """Check covariates that come without modalities, and need not be all."""
-        for name in given:
+        if not isinstance(given, Mapping | pd.DataFrame):
+            raise ValueError(f"covariates must be {{name: values}}, not a {type(given).__name__}.")
+        given = {n: [x] * n_rows if pd.api.types.is_scalar(x) else x for n, x in given.items()}
+        for name, values in given.items():
             check_name("covariate", name, self.encodings)
+            if np.shape(values)[:1] != (n_rows,):
+                raise ValueError(
+                    f"Covariate {name!r} has shape {np.shape(values)}, but n_rows is {n_rows}. "
+                    "Give a value for each row, or one scalar for all."
+                )
         # Beside a stand-in for a modality, they are converted and counted as in any X.
         data = MultimodalData({next(iter(self.kinds)): np.zeros((n_rows, 1)), **given})
         tables = data.with_covariates(given).tables

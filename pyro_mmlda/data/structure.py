@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from sklearn.base import BaseEstimator
 
-from pyro_mmlda.data.checks import check_name, positive_integer
+from pyro_mmlda.data.checks import are_distinct_names, check_name, positive_integer
 
 ConceptKind: TypeAlias = Literal["auto", "classes", "parts"]
 
@@ -76,7 +76,7 @@ class Structure:
             concepts = {FLAT_CONCEPT: Concept(concepts, list(widths))}
         if not concepts:
             raise ValueError("concepts is empty. Give at least one Concept.")
-        members = {name: _members(name, concept, widths) for name, concept in concepts.items()}
+        members = {name: _members(name, concepts, widths) for name in concepts}
         parents = _parents(concepts)
         # The concepts fix the order, so that a fit does not depend on the order of X's keys.
         ordered = {name: widths[name] for names in members.values() for name in names}
@@ -152,7 +152,8 @@ class Structure:
         return sum(self.n_categories[concept] for concept in self.owners(modality))
 
 
-def _members(name: str, concept: Concept, widths: Mapping[str, int]) -> list[str]:
+def _members(name: str, concepts: Mapping[str, Concept], widths: Mapping[str, int]) -> list[str]:
+    concept = concepts[name]
     if not isinstance(name, str) or name == TOPICS or not isinstance(concept, Concept):
         raise TypeError(
             f"concepts must map names to Concept(n_categories, modalities), "
@@ -160,13 +161,19 @@ def _members(name: str, concept: Concept, widths: Mapping[str, int]) -> list[str
         )
     check_name(f"kind of concept {name!r}", concept.kind, get_args(ConceptKind))
     for role, names in ("modality", concept.modalities), ("child", concept.children):
-        if isinstance(names, str) or len(names) != len(set(names)):
+        if not are_distinct_names(names):
             raise ValueError(
-                f"Concept {name!r} needs a list of distinct {role} names, not {names!r}."
+                f"Concept {name!r} needs a list of distinct {role} names, not {names!r}. "
+                f"Each is a key of {'concepts' if role == 'child' else 'X'}."
             )
     if not len(concept.modalities) and not len(concept.children):
         raise ValueError(f"Concept {name!r} explains nothing. Give it modalities or children.")
     for modality in concept.modalities:
+        if modality not in widths and modality in concepts.keys() - {name}:
+            raise ValueError(
+                f"Concept {name!r} names {modality!r} as a modality, but that is a concept. "
+                f"Pass it as children=[{modality!r}]."
+            )
         if modality not in widths:
             raise ValueError(
                 f"Concept {name!r} names modality {modality!r}, but X has only {list(widths)}. "

@@ -90,6 +90,7 @@ class DeepMMLDA(TopicEstimator):
     @property
     def covariate_columns_(self) -> dict[str, list[str]]:
         """For each covariate, the names of its columns, such as "donor=A" for a level."""
+        self._check_fitted()
         return {name: encoding.names() for name, encoding in self.schema_.encodings.items()}
 
     @in_turn()

@@ -11,7 +11,7 @@ import pandas as pd
 from torch import Tensor
 
 from pyro_mmlda.data.covariates import Covariates, Encoding
-from pyro_mmlda.data.outliers import Usual, UsualCounts, UsualReals
+from pyro_mmlda.data.outliers import Usual, UsualCounts, UsualCovariate, UsualReals
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import Concept, Structure
 from pyro_mmlda.data.weights import TokensPerRow, Weights
@@ -40,6 +40,7 @@ _RECORDS = {
         Training,
         Usual,
         UsualCounts,
+        UsualCovariate,
         UsualReals,
         Weights,
     )

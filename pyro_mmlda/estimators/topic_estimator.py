@@ -133,14 +133,16 @@ class TopicEstimator(TopicFit):
         n_rows: int = 1,
         random_state: Any = None,
         *,
-        covariates: Mapping[str, Any] | None = None,
+        covariates: Mapping[str, Any] | pd.DataFrame | None = None,
     ) -> dict[str, Array]:
         """New rows from the fitted model, each as long as a training row was on average.
 
-        `covariates` has their values for these rows. Any that it lacks has its training mean.
+        `covariates` has their values for these rows, or one scalar for all. Any that it lacks has
+        its training mean.
         """
         self._check_fitted()
-        tables = self.schema_.some_covariates(covariates or {}, positive_integer("n_rows", n_rows))
+        given = {} if covariates is None else covariates
+        tables = self.schema_.some_covariates(given, positive_integer("n_rows", n_rows))
         batch = self.modules_.blank_batch(n_rows, tables)
         totals = {name: length * batch.totals[name] for name, length in self.row_lengths_.items()}
         with self._isolated_draws(random_state), torch.no_grad():

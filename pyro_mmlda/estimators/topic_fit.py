@@ -115,6 +115,7 @@ class TopicFit(Estimator):
         # Without weights the user asks for the exact posterior, wild rows and all.
         self.usual_ = Usual({}) if self.weights is None else Usual.of(data, self.schema_)
         data = self.usual_.tame(data, len(data))
+        self.schema_ = self.schema_.measured_on(data)
         check_single_precision(data, self.schema_, training=True)
         if len(data) < (most := max(structure.n_categories.values())):
             warnings.warn(f"{len(data)} rows cannot fill {most} categories.", stacklevel=2)
