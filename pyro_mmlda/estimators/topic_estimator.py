@@ -108,7 +108,7 @@ class TopicEstimator(TopicFit):
         """Each row's marginal log-likelihood, of the raw values, by importance sampling."""
         data = self._check(X)
         scorer = self
-        if max(row_totals(x).max() for x in data.matrices.values()) > _MAX_FLOAT32_TOKENS:
+        if max(data.totals(name).max() for name in data.matrices) > _MAX_FLOAT32_TOKENS:
             scorer = copy.copy(self)
             scorer.modules_ = self.modules_.precise()
         return np.where(data.has_any(), scorer._map(data, scorer.modules_.log_evidence), 0.0)
@@ -140,14 +140,16 @@ class TopicEstimator(TopicFit):
         n_rows: int = 1,
         random_state: Any = None,
         *,
-        covariates: Mapping[str, Any] | None = None,
+        covariates: Mapping[str, Any] | pd.DataFrame | None = None,
     ) -> dict[str, Array]:
         """New rows from the fitted model, each as long as a training row was on average.
 
-        `covariates` has their values for these rows. Any that it lacks has its training mean.
+        `covariates` has their values for these rows, or one scalar for all. Any that it lacks has
+        its training mean.
         """
         self._check_fitted()
-        tables = self.schema_.some_covariates(covariates or {}, positive_integer("n_rows", n_rows))
+        given = {} if covariates is None else covariates
+        tables = self.schema_.some_covariates(given, positive_integer("n_rows", n_rows))
         batch = self.modules_.blank_batch(n_rows, tables)
         totals = {name: length * batch.totals[name] for name, length in self.row_lengths_.items()}
         with self._isolated_draws(random_state), torch.no_grad():

@@ -29,7 +29,7 @@ class Normals(NamedTuple):
         found = cls._moments(x, members)
         # Among many features, too many rows have a value that is rare in their category.
         for _ in range(3 * found.is_full):
-            belongs = (found.log_densities(x) - _stray_log_density(x, SUSPECTED_SHARE)).sigmoid()
+            belongs = (found.log_densities(x) - stray_log_density(x, SUSPECTED_SHARE)).sigmoid()
             if (members * (1 - belongs)).sum() < 0.5:
                 break
             found = cls._moments(x, members * belongs)
@@ -127,18 +127,15 @@ def prior_rows(width: int) -> int:
     return width + 2
 
 
-def with_strays(log_densities: Tensor, x: Tensor, share: float = STRAY_SHARE) -> Tensor:
-    return log_densities.logaddexp(_stray_log_density(x, share)) + math.log1p(-share)
-
-
-def _stray_log_density(x: Tensor, share: float) -> Tensor:
+def stray_log_density(x: Tensor, share: float = STRAY_SHARE) -> Tensor:
     """(rows, 1): that of the broad normal, times its odds."""
-    terms = 0.5 * (x / STRAY_SCALE).square() + (math.log(STRAY_SCALE) + _LOG_ROOT_TAU)
-    return math.log(share / (1 - share)) - terms.nansum(1, keepdim=True)
+    # NaN must go before the square, or it would come back in the gradient.
+    terms = 0.5 * (x.nan_to_num() / STRAY_SCALE).square() + (math.log(STRAY_SCALE) + _LOG_ROOT_TAU)
+    return math.log(share / (1 - share)) - (terms * ~x.isnan()).sum(1, keepdim=True)
 
 
-def stray_log_density(x: Tensor) -> Tensor:
-    return _stray_log_density(x, STRAY_SHARE)
+def with_strays(log_densities: Tensor, x: Tensor, share: float = STRAY_SHARE) -> Tensor:
+    return log_densities.logaddexp(stray_log_density(x, share)) + math.log1p(-share)
 
 
 def _shrunk(scatter: Tensor, counts: Tensor, width: int) -> Tensor:
