@@ -9,6 +9,8 @@ from torch import Tensor
 
 from pyro_mmlda.kernels.normals import STRAY_SCALE, STRAY_SHARE, Normals, with_strays
 
+_MOST_NATS = 12.0
+
 
 class NormalMixture(TorchDistribution):
     """`sum_l proportions_l Normal_l`, with the normals in standard units about `centre`.
@@ -74,9 +76,14 @@ class NormalMixture(TorchDistribution):
 class ClassBound(NormalMixture):
     """In place of `log_prob`, Jensen's lower bound on it, which is tight where a row is one class.
 
-    It is the ELBO in which a row's category is drawn from its proportions alone. So each modality
-    learns the same classes, where under the mixture a wide one would cluster in its own way.
+    The normals learn as in EM, from each row's posterior, since the bound's own slope would widen
+    them towards other classes. A modality may shift that posterior only so far, or a wide one
+    would cluster in its own way.
     """
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return (self.by_category(value) * self.proportions).sum(-1)
+        found = self.by_category(value)
+        with torch.no_grad():
+            own_say = (found - found.amax(-1, keepdim=True)).clamp_min(-_MOST_NATS)
+            posterior = (own_say + self.proportions.log()).softmax(-1)
+        return (self.proportions * found.detach() + posterior * (found - found.detach())).sum(-1)
