@@ -34,7 +34,7 @@ from pyro_mmlda.models.likelihoods import (
     resolve_likelihoods,
 )
 from pyro_mmlda.models.named import check_encoders
-from pyro_mmlda.models.priors import Concentrations, Priors
+from pyro_mmlda.models.priors import Concentrations, Priors, refuse_beta_of_reals
 from pyro_mmlda.runtime.isolation import torch_generator
 from pyro_mmlda.start.batch_effects import content_effects
 from pyro_mmlda.start.choices import Choice, stated_kinds
@@ -69,9 +69,7 @@ class VariationalFitter:
         if self.growth is not None:
             self.growth.check(structure.automatic)
         check_encoders(self.encoders, "modality", widths)
-        beta, real = self.priors.beta, {m for m, k in self.kinds(widths).items() if k == "real"}
-        if real & set(beta) if isinstance(beta, Mapping) else real == set(widths):
-            refuse_unused(self.priors, ["beta"], f"{sorted(real)} are real values, not counts")
+        refuse_beta_of_reals(self.priors, self.kinds(widths))
         return structure
 
     def kinds(self, modalities: Iterable[str]) -> dict[str, Kind]:

@@ -72,6 +72,12 @@ class Concentrations:
         return self.anchor[modality] if isinstance(self.anchor, dict) else self.anchor
 
 
+def refuse_beta_of_reals(priors: Priors, kinds: Mapping[str, str]) -> None:
+    beta, real = priors.beta, {name for name, kind in kinds.items() if kind == "real"}
+    if real & set(beta) if isinstance(beta, Mapping) else real == set(kinds):
+        refuse_unused(priors, ["beta"], f"{sorted(real)} are real values, not counts")
+
+
 def normal_scale(alpha: float, size: int) -> float:
     """The scale of the logits whose softmax resembles a Dirichlet (Laplace's approximation)."""
     return math.sqrt((1 - 1 / max(size, 2)) / alpha)
