@@ -6,6 +6,7 @@ import pandas as pd
 from pyro_mmlda.analysis.export import Labels
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import TOPICS, Structure
+from pyro_mmlda.kernels.normals import WIDEST_FULL
 from pyro_mmlda.models import sites
 
 
@@ -23,6 +24,9 @@ def topic_labels(structure: Structure, schema: Schema, rows: pd.Index) -> Labels
         dims[sites.observation(modality)] = [feature]
         dims[sites.components(modality)] = [category, feature]
         dims[sites.top_features(modality)] = [names[structure.top], feature]
+        dims[sites.means(modality)] = [category, feature]
+        factor_columns = [f"factor_{modality}"] * (structure.widths[modality] <= WIDEST_FULL)
+        dims[sites.scales(modality)] = [category, feature, *factor_columns]
         if modality in schema.columns:
             coords[feature] = _distinct(pd.Index(schema.columns[modality]))
     return Labels(dims, coords)

@@ -23,16 +23,20 @@ from pyro_mmlda.mcmc.nuts import run_precise_nuts
 from pyro_mmlda.mcmc.sampling import Draws, Sampling
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.calls import calling
+from pyro_mmlda.models.categories import Categories
 from pyro_mmlda.models.dirichlet import DirichletModel
 from pyro_mmlda.models.graph import Proportions
+from pyro_mmlda.models.likelihoods import LikelihoodsOption, resolve_likelihoods
 from pyro_mmlda.models.named import NamedTensors
-from pyro_mmlda.models.priors import Concentrations, Priors
+from pyro_mmlda.models.priors import Concentrations, Priors, refuse_beta_of_reals
 from pyro_mmlda.models.traces import Program
 from pyro_mmlda.posterior import fold_in
 from pyro_mmlda.runtime.isolation import torch_generator
 from pyro_mmlda.start.choices import stated_kinds
 from pyro_mmlda.start.memberships import Start, link_frequencies
 from pyro_mmlda.svi.training import Record
+
+_CONJUGATE = ["mixture", "gaussian"]
 
 
 class GibbsEngine(Engine):
@@ -56,7 +60,9 @@ class GibbsEngine(Engine):
 
     def log_evidence(self, batch: Batch) -> Tensor:
         # Stored in float32 they sum to a little off 1, which a very long row would multiply.
-        estimates = {name: x / x.sum(1, True) for name, x in self.draw_shared().items()}
+        estimates = self.draw_shared()
+        for name in self.model.concentrations:
+            estimates[name] = estimates[name] / estimates[name].sum(1, True)
         return fold_in.log_evidence(self.model, [estimates], batch)[0]
 
     def at_fit(self, batch: Batch) -> AbstractContextManager[None]:
@@ -74,10 +80,10 @@ class GibbsEngine(Engine):
 
     def nuts(self, rows: Batcher, sampling: Sampling) -> Draws:
         # Gibbs draws lie at the simplex's very edge, where NUTS's coordinates lose all precision.
-        starts = [
-            {name: 0.99 * x + 0.01 * x.mean(-1, keepdim=True) for name, x in draw.items()}
-            for draw in self.posterior(rows.whole(), 1, False).each()
-        ]
+        starts = self.posterior(rows.whole(), 1, False).each()
+        for start in starts:
+            for name in start.keys() - self.model.normal_sites():
+                start[name] = 0.99 * start[name] + 0.01 * start[name].mean(-1, keepdim=True)
         draws = run_precise_nuts(self.precise().model, rows, sampling, starts)
         renumber(draws, self.model, self.model.estimates.as_dict())
         return draws
@@ -88,7 +94,8 @@ class GibbsEngine(Engine):
             return "X is not the data that the chains saw; only weights=None leaves outliers in it"
         if weights and (weights.row_lengths or set(weights.multipliers.values()) != {1.0}):
             return "the modality weights temper the posterior; fit with weights=None"
-        fractions = (row_totals(x, lambda values: values % 1) for x in data.matrices.values())
+        counts = (x for name, x in data.matrices.items() if name not in self.model.gaussians)
+        fractions = (row_totals(x, lambda values: values % 1) for x in counts)
         if not refitted and any(found.any() for found in fractions):
             return "the chains saw fractional counts rounded to tokens"
         return None
@@ -102,29 +109,43 @@ class GibbsEngine(Engine):
         named.guide = AutoNormal(self.model, init_loc_fn=init_to_value(values=self.draw_shared()))
         return self.model, named.guide
 
+    def dense_width(self) -> int:
+        return sum(self.schema.width(name) for name in self.model.gaussians)
+
 
 @dataclass(frozen=True)
 class GibbsFitter:
     default_priors: ClassVar[Priors] = Priors(alpha=0.1, alpha_c=0.1, beta=0.1, anchor=0)
     priors: Priors
     sampling: Sampling
+    likelihoods: LikelihoodsOption = None
 
     def structure(self, concepts: Any, n_topics: Any, widths: Mapping[str, int]) -> Structure:
         self.sampling.check()
         if self.priors.anchor:
             refuse_unused(self.priors, ["anchor"], "Gibbs sampling has no anchor")
-        return Structure.resolve(concepts, n_topics, widths, grows=False)
+        structure = Structure.resolve(concepts, n_topics, widths, grows=False)
+        refuse_beta_of_reals(self.priors, self.kinds(widths))
+        return structure
 
     def kinds(self, modalities: Iterable[str]) -> dict[str, Kind]:
-        return dict.fromkeys(modalities, "tokens")
+        option = {} if self.likelihoods is None else self.likelihoods
+        for choice in option.values() if isinstance(option, Mapping) else [option]:
+            if not isinstance(choice, str) or choice not in _CONJUGATE:
+                raise ValueError(
+                    f"Gibbs sampling takes only the likelihoods {_CONJUGATE}, by name, not "
+                    f"{choice!r}. Use one of those, or DeepMMLDA."
+                )
+        return {m: x.kind for m, x in resolve_likelihoods(option, modalities).items()}
 
     def start(self, problem: Problem) -> GibbsEngine:
         structure = problem.structure
         start = Start.find(problem.rows, structure, torch_generator(), stated_kinds(structure))
-        model, members = DirichletModel(structure, problem.priors), dict(start.members)
-        for name in structure.widths:
-            categories = start.categories(name, problem.priors)
-            model.estimates[sites.components(name)] = categories.frequencies()
+        categories = {name: start.categories(name, problem.priors) for name in structure.widths}
+        reals = {name: categories.pop(name) for name in _real_modalities(problem.rows.schema)}
+        model, members = DirichletModel(structure, problem.priors, reals), dict(start.members)
+        for name, found in categories.items():
+            model.estimates[sites.components(name)] = found.frequencies()
         if structure.n_topics:
             roots = {name: members[name] for name in structure.children[TOPICS]}
             members[TOPICS] = start.cluster_topics(roots, structure.n_topics)
@@ -147,10 +168,16 @@ class GibbsFitter:
     def blank(
         self, schema: Schema, structure: Structure, priors: Concentrations, facts: dict[str, Any]
     ) -> GibbsEngine:
-        engine, shape = (
-            GibbsEngine(schema, DirichletModel(structure, priors), facts),
-            facts["draw_shape"],
-        )
+        reals = {
+            name: Categories.blank(structure.total_categories(name), structure.widths[name])
+            for name in _real_modalities(schema)
+        }
+        engine = GibbsEngine(schema, DirichletModel(structure, priors, reals), facts)
+        shape = facts["draw_shape"]
         draws = {name: torch.empty(*shape, *x.shape) for name, x in engine.draw_shared().items()}
         engine.chains = NamedTensors(draws | {FIT: torch.empty(shape, dtype=torch.float64)})
         return engine
+
+
+def _real_modalities(schema: Schema) -> list[str]:
+    return [name for name, kind in schema.kinds.items() if kind == "real"]

@@ -183,6 +183,7 @@ class GibbsMMLDA(TopicEstimator):
 
     It starts where `DeepMMLDA` does and has the same methods, which use the posterior mean of the
     chain that fits best. An integer in place of `concepts` gives MLDA, or LDA.
+    `likelihoods` is "mixture" for counts or "gaussian" for real values, or a dict by modality.
 
     >>> from pyro_mmlda.datasets import load_digits
     >>> GibbsMMLDA(10, random_state=0).fit(load_digits().X).components_["top"].shape
@@ -194,6 +195,7 @@ class GibbsMMLDA(TopicEstimator):
         concepts: Mapping[str, Concept] | int,
         n_topics: int | None = None,
         *,
+        likelihoods: Mapping[str, str] | str | None = None,
         weights: WeightsOption = "auto",
         priors: Priors = Priors(),
         sampling: Sampling = Sampling(),
@@ -201,6 +203,7 @@ class GibbsMMLDA(TopicEstimator):
     ) -> None:
         self.concepts = concepts
         self.n_topics = n_topics
+        self.likelihoods = likelihoods
         self.weights = weights
         self.priors = priors
         self.sampling = sampling
@@ -208,8 +211,8 @@ class GibbsMMLDA(TopicEstimator):
 
     @property
     def draws_(self) -> Draws:
-        """Every chain's psi and phi, with categories and topics numbered alike throughout."""
+        """Every chain's psi, phi and normals, with categories and topics numbered alike in all."""
         return self.modules_.stored_draws()
 
     def _fitter(self) -> GibbsFitter:
-        return GibbsFitter(self.priors, self.sampling)
+        return GibbsFitter(self.priors, self.sampling, self.likelihoods)

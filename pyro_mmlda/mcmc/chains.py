@@ -1,4 +1,4 @@
-"""Running Gibbs chains, and keeping their psi and phi in bounded memory."""
+"""Running Gibbs chains, and keeping their shared sites in bounded memory."""
 
 import math
 from collections.abc import Iterator
@@ -72,12 +72,14 @@ def run_chains(
 def _log_likelihoods(
     model: DirichletModel, values: dict[str, Tensor], batch: Batch
 ) -> dict[str, Tensor]:
-    """Each modality's unweighted log-likelihood of each row."""
+    """Each modality's unweighted log-likelihood of each row, which is 0 where it is missing."""
     top = model.structure.top
-    with calling(batch, values):
+    with calling(batch.unweighted(), values):
         proportions = model.spread({top: values[sites.proportions(top)]})
         return {
-            name: model.likelihoods[name](model.mix(name, proportions), 1).log_prob(x)
+            name: model.likelihoods[name](model.mix(name, proportions), 1)
+            .log_prob(x)
+            .where(batch.observed[name], 0)
             for name, x in batch.values.items()
         }
 
@@ -90,7 +92,7 @@ def _states(
     with progress_bar("sampling", sampling.progress, "sweeps", sampling.chains * n_sweeps) as bar:
         for chain in range(sampling.chains):
             sampler = Sampler(model, batch, rng := numpy_generator(), sampling.threads)
-            start = dispersed(model.estimates.as_dict(), _DISPERSION if chain else 0.0)
+            start = dispersed(model, model.estimates.as_dict(), _DISPERSION if chain else 0.0)
             state = sampler.settled(start, rng)
             for step in range(1, n_sweeps + 1):
                 if interrupts.is_requested():

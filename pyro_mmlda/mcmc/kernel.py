@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.checks import positive_integer
-from pyro_mmlda.mcmc.sweeps import Sampler, State, dispersed
+from pyro_mmlda.mcmc.sweeps import Sampler, dispersed
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.dirichlet import DirichletModel
 from pyro_mmlda.runtime.isolation import numpy_generator
@@ -37,12 +37,13 @@ class GibbsKernel(MCMCKernel):
     def setup(self, warmup_steps: int, batch: Batch) -> None:
         self.rng = numpy_generator()
         self.sampler = Sampler(self.model, batch, self.rng, self.n_threads)
-        start = dispersed(self._initial_params or self.model.estimates.as_dict(), self.dispersion)
+        values = self._initial_params or self.model.estimates.as_dict()
+        start = dispersed(self.model, values, self.dispersion)
         self._initial_params = self.sampler.values_of(self.sampler.settled(start, self.rng))
 
     def sample(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
         theta = params[sites.proportions(self.model.structure.top)].double().numpy()
-        state = State(theta, self.sampler.columns_of(params))
+        state = self.sampler.state_of(theta, params)
         for _ in range(self.thinning):
             state, _ = self.sampler.step(state, self.rng)
         return self.sampler.values_of(state)

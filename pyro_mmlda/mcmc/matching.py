@@ -6,9 +6,11 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from pyro_mmlda.kernels.normals import Normals
 from pyro_mmlda.mcmc.sampling import Draws
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.dirichlet import DirichletModel
+from pyro_mmlda.models.sampled_normals import diagonal_blocks
 
 
 def match_draws(draws: Draws, model: DirichletModel, chain: int) -> dict[str, Tensor]:
@@ -23,30 +25,53 @@ def match_draws(draws: Draws, model: DirichletModel, chain: int) -> dict[str, Te
 
 def renumber(draws: Draws, model: DirichletModel, reference: Mapping[str, Tensor]) -> None:
     """Renumber each draw, in place, to lie closest to `reference`."""
-    structure, ours = model.structure, _signatures(model, reference)
+    structure, landmarks = model.structure, model.normals(reference)
+    ours = _signatures(model, reference, landmarks)
     for draw in draws.each():
-        for node, theirs in _signatures(model, draw).items():
+        for node, theirs in _signatures(model, draw, landmarks).items():
             order = _best_order(list(zip(ours[node], theirs, strict=True)))
             for name in structure.members.get(node, ()):
-                phi = draw[sites.components(name)][structure.category_slice(node, name)]
-                phi[:] = phi[order]
+                for site in {sites.components(name), sites.means(name), sites.scales(name)} & set(
+                    draw
+                ):
+                    own = draw[site][structure.category_slice(node, name)]
+                    own[:] = own[order]
             for name in map(sites.links, structure.children[node]):
                 draw[name][:] = draw[name][order]
             for name in {sites.links(node), sites.proportions(node)} & set(draw):
                 draw[name][:] = draw[name][:, order]
 
 
-def _signatures(model: DirichletModel, values: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
-    """Each node's distributions over all features below it, which no renumbering there changes."""
+def _signatures(
+    model: DirichletModel, values: Mapping[str, Tensor], landmarks: Mapping[str, Normals]
+) -> dict[str, list[Tensor]]:
+    """Each node's distributions over all features below it, which no renumbering there changes.
+
+    A real modality's features are its categories' likenesses to some fixed normals.
+    """
     structure = model.structure
+    features = {
+        sites.components(name): _likeness(normals, landmarks[name]).to(values[sites.means(name)])
+        for name, normals in model.normals(values).items()
+    } | dict(values)
     found: dict[str, list[Tensor]] = {}
     for node, children in reversed(structure.children.items()):
         found[node] = [
-            values[sites.components(name)][structure.category_slice(node, name)].clone()
+            features[sites.components(name)][structure.category_slice(node, name)].clone()
             for name in structure.members.get(node, ())
         ]
         found[node] += [values[sites.links(c)] @ below for c in children for below in found[c]]
     return found
+
+
+def _likeness(normals: Normals, landmarks: Normals) -> Tensor:
+    """(normals, landmarks): `exp(-KL)`, with the divergence per feature to keep it in range."""
+    ours, theirs = diagonal_blocks(normals.factors), diagonal_blocks(landmarks.factors)
+    traces = (ours @ ours.mT).flatten(1) @ torch.cholesky_inverse(theirs).flatten(1).T
+    peaks = normals.log_densities(normals.means).diagonal()[:, None]
+    width = normals.means.shape[1]
+    divergences = peaks - landmarks.log_densities(normals.means) + (traces - width) / 2
+    return (-divergences / width).exp()
 
 
 def _best_order(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:

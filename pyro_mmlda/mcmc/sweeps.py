@@ -1,7 +1,7 @@
 """An exact Gibbs sampler for the Dirichlet model, as a step from state to state.
 
-It draws theta, psi and phi explicitly. Given them the rows are independent, so threads change
-nothing, and no token needs to be stored.
+It draws theta, psi, phi and the normals explicitly. Given them the rows are independent, so
+threads change nothing, and no token needs to be stored.
 """
 
 import math
@@ -19,6 +19,8 @@ from pyro_mmlda.data.batch import Batch, as_scipy
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.kernels.assignments import assign
+from pyro_mmlda.kernels.normals import Normals
+from pyro_mmlda.mcmc.vectors import Vectors
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.dirichlet import DirichletModel
 from pyro_mmlda.runtime import interrupts
@@ -35,6 +37,8 @@ class State(NamedTuple):
     """The top node's proportions."""
     columns: Arrays
     """Each psi and phi, transposed."""
+    normals: dict[str, Normals]
+    """Those of each real modality."""
 
 
 class Counts(NamedTuple):
@@ -42,6 +46,8 @@ class Counts(NamedTuple):
 
     theta: Array
     columns: Arrays
+    members: Arrays
+    """For each real modality, the (rows, categories) tokens that are not strays."""
 
 
 class Sampler:
@@ -51,9 +57,14 @@ class Sampler:
         self, model: DirichletModel, batch: Batch, rng: Generator, n_threads: int | None = None
     ) -> None:
         self.model, self.n_rows = model, len(batch)
-        tokens = {name: _tokens(name, batch, rng) for name in batch.values}
+        tokens = {
+            name: _tokens(name, batch, rng) for name in batch.values if name not in model.gaussians
+        }
+        self.vectors = {name: Vectors(x, batch) for name, x in model.gaussians.items()}
+        n_entries = sum(x.nnz for x in tokens.values())
+        n_entries += sum(vectors.x.numel() for vectors in self.vectors.values())
         # The blocks follow from the data alone, so any number of threads gives the same chain.
-        n_blocks = min(_MAX_BLOCKS, 1 + sum(x.nnz for x in tokens.values()) // _BLOCK_ENTRIES)
+        n_blocks = min(_MAX_BLOCKS, 1 + n_entries // _BLOCK_ENTRIES)
         self.blocks = [
             (rows, {name: _compressed(x[rows]) for name, x in tokens.items()})
             for rows in even_slices(slice(0, len(batch)), max(1, math.ceil(len(batch) / n_blocks)))
@@ -65,18 +76,26 @@ class Sampler:
         state, counts = self.step_rows(state, rng)
         priors = self.model.concentrations
         columns = {name: _dirichlet(n + priors[name], 0, rng) for name, n in counts.columns.items()}
-        return State(state.theta, columns), counts
+        normals = {
+            name: vectors.draw_normals(counts.members[name], state.normals[name], rng)
+            for name, vectors in self.vectors.items()
+        }
+        return State(state.theta, columns, normals), counts
 
     def step_rows(self, state: State, rng: Generator) -> tuple[State, Counts]:
-        """Draw the assignments and theta, with psi and phi fixed."""
+        """Draw the assignments and theta, with all that rows share fixed."""
         theta, top_counts = np.empty_like(state.theta), np.empty(state.theta.shape, np.int64)
         seeds = rng.integers(2**63, size=len(self.blocks))
+        members = {
+            name: np.empty((self.n_rows, len(normals.means)), np.int64)
+            for name, normals in state.normals.items()
+        }
 
         def work(thread: int) -> Arrays:
             counts = {name: np.zeros(x.shape, np.int64) for name, x in state.columns.items()}
             for number in range(thread, len(self.blocks), self.n_threads):
                 (rows, tokens), own = self.blocks[number], np.random.default_rng(seeds[number])
-                top_counts[rows] = self._assign(tokens, state.theta[rows], state, counts, own)
+                top_counts[rows] = self._assign(rows, tokens, state, counts, members, own)
                 theta[rows] = _dirichlet(top_counts[rows] + self.model.priors.alpha, 1, own)
             return counts
 
@@ -90,54 +109,64 @@ class Sampler:
         counts = {
             name: sum((share[name] for share in shares[1:]), n) for name, n in shares[0].items()
         }
-        return State(theta, state.columns), Counts(top_counts, counts)
+        return state._replace(theta=theta), Counts(top_counts, counts, members)
 
     def settled(self, values: Mapping[str, Tensor], rng: Generator) -> State:
-        """A state with the given psi and phi, under which theta has reached its posterior."""
+        """A state with the given shared values, under which theta has reached its posterior."""
         size = self.model.structure.sizes[self.model.structure.top]
-        state = State(np.full((self.n_rows, size), 1 / size), self.columns_of(values))
+        state = self.state_of(np.full((self.n_rows, size), 1 / size), values)
         for _ in range(_SETTLING_SWEEPS):
             state, _ = self.step_rows(state, rng)
         return state
 
-    def columns_of(self, values: Mapping[str, Tensor]) -> Arrays:
+    def state_of(self, theta: Array, values: Mapping[str, Tensor]) -> State:
+        """From the values of the sites that rows share."""
         names = self.model.concentrations
-        return {name: values[name].T.double().contiguous().numpy() + 1e-300 for name in names}
+        columns = {name: values[name].T.double().contiguous().numpy() + 1e-300 for name in names}
+        return State(theta, columns, self.model.normals(values))
 
     def values_of(self, state: State) -> dict[str, Tensor]:
         """The value of every latent site."""
         arrays = {name: x.T for name, x in state.columns.items()}
         arrays[sites.proportions(self.model.structure.top)] = state.theta
         like = self.model.origin
-        return {
-            name: torch.from_numpy(x).to(like).clamp_min(torch.finfo(like.dtype).tiny).contiguous()
+        values = {
+            name: torch.from_numpy(x).to(like).clamp_min(torch.finfo(like.dtype).tiny)
             for name, x in arrays.items()
         }
+        for name, normals in state.normals.items():
+            values |= self.model.gaussians[name].named(normals)
+        return {name: x.to(like).contiguous() for name, x in values.items()}
 
     def _assign(
         self,
+        rows: slice,
         tokens: Mapping[str, tuple],
-        theta: Array,
         state: State,
         counts: Arrays,
+        members: Arrays,
         rng: Generator,
     ) -> Array:
         """Give each token a category, and then one of each node above. Returns the top counts."""
         structure, columns = self.model.structure, state.columns
-        below, shares = list(structure.sizes)[1:], {structure.top: theta}
+        below, shares = list(structure.sizes)[1:], {structure.top: state.theta[rows]}
         for node in below:
             shares[node] = shares[structure.parents[node]] @ columns[sites.links(node)].T
         found = {node: np.zeros(x.shape, np.int64) for node, x in shares.items()}
-        for modality, rows in tokens.items():
+        for modality in *tokens, *self.vectors:
             owners, name = structure.owners(modality), sites.components(modality)
             proportions = np.hstack([shares[concept] for concept in owners])
-            drawn = assign(*rows, proportions, columns[name], counts[name], rng)
+            if modality in tokens:
+                drawn = assign(*tokens[modality], proportions, columns[name], counts[name], rng)
+            else:
+                vectors, normals = self.vectors[modality], state.normals[modality]
+                drawn, members[modality][rows] = vectors.assign(rows, proportions, normals, rng)
             for concept in owners:
                 found[concept] += drawn[:, structure.category_slice(concept, modality)]
         for node in reversed(below):
             # A node's (rows, categories) counts are the tokens of its parent.
-            parent, name, rows = structure.parents[node], sites.links(node), _in_full(found[node])
-            found[parent] += assign(*rows, shares[parent], columns[name], counts[name], rng)
+            parent, name, own = structure.parents[node], sites.links(node), _in_full(found[node])
+            found[parent] += assign(*own, shares[parent], columns[name], counts[name], rng)
         return found[structure.top]
 
 
@@ -166,6 +195,17 @@ def _dirichlet(concentration: Array, axis: int, rng: Generator) -> Array:
     return gammas / gammas.sum(axis, keepdims=True)
 
 
-def dispersed(values: Mapping[str, Tensor], share: float) -> dict[str, Tensor]:
-    """Distributions of which a share is replaced by noise."""
-    return {name: x.lerp(torch.randn_like(x).softmax(-1), share) for name, x in values.items()}
+def dispersed(
+    model: DirichletModel, values: Mapping[str, Tensor], share: float
+) -> dict[str, Tensor]:
+    """Distributions of which a share is replaced by noise, and normals moved by so much of it."""
+    found = {
+        name: x.lerp(torch.randn_like(x).softmax(-1), share)
+        for name, x in values.items()
+        if name not in model.normal_sites()
+    }
+    for gaussian in model.gaussians.values():
+        normals = gaussian.read(values)
+        moves = share * torch.randn_like(normals.means)
+        found |= gaussian.named(normals.moved(moves, torch.zeros_like(normals.factors)))
+    return found

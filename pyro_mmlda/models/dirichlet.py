@@ -10,12 +10,15 @@ from torch import Tensor
 
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.distributions import MixtureMultinomial
+from pyro_mmlda.kernels.normals import Normals
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.calls import current_call
+from pyro_mmlda.models.categories import Categories
 from pyro_mmlda.models.graph import Link, NodePriors, TopicModel
 from pyro_mmlda.models.likelihoods import Likelihood
 from pyro_mmlda.models.named import NamedTensors
 from pyro_mmlda.models.priors import Concentrations
+from pyro_mmlda.models.sampled_normals import SampledNormals
 
 
 class DirichletLink(Link):
@@ -60,11 +63,23 @@ class DirichletModel(TopicModel):
     psi_c   ~ Dirichlet(alpha_c)    phi_m ~ Dirichlet(beta_m)    theta ~ Dirichlet(alpha)
     theta_c = theta_p psi_c         x_m   ~ Multinomial(theta_c phi_m)
 
-    `estimates` holds one value of each psi and phi. The model never reads it; samplers start there.
+    The modalities in `reals` are Gaussian instead, with priors that follow from those clusters.
+
+    `estimates` holds one value of each site that rows share. The model never reads it; samplers
+    start there.
     """
 
-    def __init__(self, structure: Structure, priors: Concentrations) -> None:
-        super().__init__(structure, priors, {m: _SampledMixture(m) for m in structure.widths})
+    def __init__(
+        self,
+        structure: Structure,
+        priors: Concentrations,
+        reals: Mapping[str, Categories] | None = None,
+    ) -> None:
+        reals = reals or {}
+        gaussians = {name: SampledNormals(name, start) for name, start in reals.items()}
+        likelihoods = {m: gaussians.get(m) or _SampledMixture(m) for m in structure.widths}
+        super().__init__(structure, priors, likelihoods)
+        self.gaussians = gaussians
         for node in structure.sizes:
             self.nodes[node] = DirichletLink(node, structure, priors.alpha)
         self.concentrations: dict[str, float] = {}
@@ -73,18 +88,37 @@ class DirichletModel(TopicModel):
             self.concentrations[sites.links(concept)] = priors.alpha_c[concept]
             shapes[sites.links(concept)] = structure.sizes[parent], structure.sizes[concept]
         for modality, width in structure.widths.items():
-            self.concentrations[sites.components(modality)] = priors.beta[modality]
-            shapes[sites.components(modality)] = structure.total_categories(modality), width
-        self.estimates = NamedTensors({name: torch.full(s, 1 / s[1]) for name, s in shapes.items()})
+            if modality not in reals:
+                self.concentrations[sites.components(modality)] = priors.beta[modality]
+                shapes[sites.components(modality)] = structure.total_categories(modality), width
+        estimates = {name: torch.full(shape, 1 / shape[1]) for name, shape in shapes.items()}
+        for modality, start in reals.items():
+            assert start.normals is not None
+            estimates |= gaussians[modality].named(start.normals)
+        self.estimates = NamedTensors({name: x.contiguous() for name, x in estimates.items()})
 
     def parameter_prior(self) -> None:
         drawn = {}
         for name, concentration in self.concentrations.items():
             prior = dist.Dirichlet((self.origin + concentration).expand(self.estimates[name].shape))
             drawn[name] = self.sample_shared(name, prior.to_event(1))
+        for modality, gaussian in self.gaussians.items():
+            drawn |= gaussian.sample_normals()
+            pyro.deterministic(sites.components(modality), gaussian.centres(drawn), event_dim=2)
         # The data identifies these products even where it leaves psi and phi free.
         for modality, product in self.features(drawn).items() if self.structure.parents else ():
             pyro.deterministic(sites.top_features(modality), product, event_dim=2)
+
+    def normals(self, values: Mapping[str, Tensor]) -> dict[str, Normals]:
+        """Each real modality's, in double precision, from the values of sites."""
+        return {
+            name: Normals(*(x.double() for x in gaussian.read(values)))
+            for name, gaussian in self.gaussians.items()
+        }
+
+    def normal_sites(self) -> set[str]:
+        """The latent sites whose values are not proportions."""
+        return {site(name) for name in self.gaussians for site in (sites.means, sites.scales)}
 
     def reach(self, drawn: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """For each node, the matrix that takes the top node's proportions to its own."""
@@ -96,8 +130,13 @@ class DirichletModel(TopicModel):
         return reach
 
     def features(self, drawn: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """For each modality, the matrix that takes them to feature probabilities: psi phi."""
-        phi = {name: drawn[sites.components(name)] for name in self.structure.widths}
+        """For each modality, the matrix that takes them to probabilities or means: psi phi."""
+        phi = {
+            m: self.gaussians[m].centres(drawn)
+            if m in self.gaussians
+            else drawn[sites.components(m)]
+            for m in self.structure.widths
+        }
         if not self.structure.parents:
             return phi
         reach = self.reach(drawn)

@@ -26,8 +26,18 @@ def links(concept: str) -> str:
 
 
 def components(modality: str) -> str:
-    """Each category's distribution over a modality's features, where that is sampled."""
+    """Each category's distribution over a modality's features, or its centre among real values."""
     return f"phi_{modality}"
+
+
+def means(modality: str) -> str:
+    """Each category's mean of a real modality in standard units, where that is sampled."""
+    return f"mu_{modality}"
+
+
+def scales(modality: str) -> str:
+    """The Cholesky factors of the covariances about those means; deviations, if diagonal."""
+    return f"scale_{modality}"
 
 
 def top_features(modality: str) -> str:
