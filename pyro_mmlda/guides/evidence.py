@@ -62,7 +62,7 @@ class HeldEvidence(nn.Module):
     The inputs are those of `ConceptEvidence`.
     """
 
-    step_scale = 5.0
+    step_scale = 2.0
 
     def __init__(self, n_modalities: int, n_latents: int) -> None:
         super().__init__()

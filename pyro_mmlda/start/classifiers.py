@@ -10,7 +10,7 @@ from torch import Tensor
 from pyro_mmlda.data.batch import Values
 from pyro_mmlda.kernels.sparse import matmul, transposed_matmul
 
-_PRIOR_VARIANCE = 20.0
+_PRIOR_VARIANCE = 8.0
 """Of the weights, for features whose variances sum to 1."""
 _STEPS = 80
 _SHARE_ALONE = 0.5
