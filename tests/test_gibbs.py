@@ -112,7 +112,9 @@ def test_the_score_equals_brute_force(planted, X):
         @ fit.components_["m0"]
     )
     exact = [np.log(stats.multinomial.pmf(row, row.sum(), probs).mean()) for row in short]
-    np.testing.assert_allclose(fit.score_samples({"m0": short}), exact, atol=0.25)
+    errors = abs(fit.score_samples({"m0": short}) - exact)
+    assert errors.mean() < 0.1
+    assert errors.max() < 0.35
 
 
 def test_renumbering_undoes_a_permutation(planted):

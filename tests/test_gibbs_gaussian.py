@@ -109,8 +109,7 @@ def visit_shares(model, batch, n_sweeps):
 @pytest.mark.parametrize("case", CASES)
 def test_the_chain_matches_the_enumerated_posterior(case, monkeypatch):
     stray_share = 0.4  # A short chain would never see the usual share.
-    for module in "kernels.normals", "distributions.tempered_mixture":
-        monkeypatch.setattr(f"pyro_mmlda.{module}.STRAY_SHARE", stray_share)
+    monkeypatch.setattr("pyro_mmlda.distributions.tempered_mixture.STRAY_SHARE", stray_share)
     model, batch = small_problem(*CASES[case])
     visits = visit_shares(model, batch, 1500)
     exact = exact_posterior(*CASES[case], float(model.gaussians["x"].mean_rows), stray_share)

@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
-from pyro_mmlda import DeepMMLDA, MultimodalData, Training, matched_accuracy
+from pyro_mmlda import DeepMMLDA, MultimodalData, Priors, Training, matched_accuracy
 from pyro_mmlda.data import epochs
 from pyro_mmlda.datasets import load_digits, make_smart_house
 from pyro_mmlda.models.deep import DeepModel
@@ -71,7 +71,8 @@ def test_validation_keeps_the_best_epoch(X):
         states.append(models[0].likelihoods["m0"].logits.softmax(1).detach())
 
     training = Training(max_epochs=60, early_stopping=False, learning_rate=0.1, callbacks=[note])
-    fit = Watched(3, training=training, random_state=0).fit(data[:6], validation=data[6:])
+    fit = Watched(3, priors=Priors(anchor=0), training=training, random_state=0)
+    fit.fit(data[:6], validation=data[6:])
     best = fit.history_["validation_loss"].argmin()
     assert best < 59
     np.testing.assert_allclose(fit.components_["m0"], states[best], rtol=1e-5)

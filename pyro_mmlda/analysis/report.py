@@ -73,6 +73,7 @@ def write_report(
         *_categories(fit),
         *_topics(fit, data, known.get(TOPIC)),
         *_prevalence(fit),
+        *_start(fit),
         *_training(fit),
     )
     page = _PAGE.format(title=escape(f"{type(fit).__name__} report"), body="\n".join(sections))
@@ -155,6 +156,16 @@ def _prevalence(fit: Any) -> Iterator[str]:
         effects = pd.DataFrame(fit.effects_[name].T.round(3), columns=fit.covariate_columns_[name])
         yield f"<h3>{escape(name)}</h3>"
         yield _table(effects.reset_index(names="number", allow_duplicates=True))
+
+
+def _start(fit: Fit) -> Iterator[str]:
+    def show(value: Any) -> str:
+        is_shares = isinstance(value, Mapping)
+        return ", ".join(f"{k} {x:.0%}" for k, x in value.items()) if is_shares else str(value)
+
+    if len(choices := fit.start_.reset_index()):
+        yield "<h2>The start</h2><p>What the data decided before training, and why.</p>"
+        yield _table(choices.assign(value=choices["value"].map(show)))
 
 
 def _training(fit: Fit) -> Iterator[str]:

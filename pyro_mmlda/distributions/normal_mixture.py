@@ -55,7 +55,7 @@ class NormalMixture(TorchDistribution):
         """(..., categories): a value's log-density under each."""
         standard = (value - self.centre) / self.unit
         rows = standard.reshape(-1, len(self.unit))
-        found = with_strays(self.normals.log_densities(rows, self.holes), rows)
+        found = with_strays(self.normals.log_densities(rows, self.holes), rows, STRAY_SHARE)
         found = found - (self.unit.log() * ~rows.isnan()).sum(1, keepdim=True)
         return found.reshape(*standard.shape[:-1], -1)
 

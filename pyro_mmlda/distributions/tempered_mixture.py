@@ -25,7 +25,7 @@ class Tempering(NamedTuple):
     def log_terms(self, normals: Normals, x: Tensor) -> tuple[Tensor, Tensor]:
         """The two terms of a token's density: (rows, categories) usual, and (rows, 1) stray."""
         log_usual, log_stray = math.log1p(-STRAY_SHARE), math.log(STRAY_SHARE)
-        broad = stray_log_density(x) - (log_stray - log_usual)
+        broad = stray_log_density(x, STRAY_SHARE) - (log_stray - log_usual)
         return self.power * normals.log_densities(x) + log_usual, self.power * broad + log_stray
 
 

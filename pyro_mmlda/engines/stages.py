@@ -48,34 +48,26 @@ def start_classifier(guide: DeepGuide, concept: str, start: Start) -> None:
     """Make the sum of a concept's votes a classifier of the start's clusters."""
     members, says = start.members[concept], start.choices[concept]["says"].value
     guide.model.nodes[concept].expect(members.sum(0))
-    blocks, layers, offsets = [], [], torch.zeros_like(members)
+    blocks, offsets = {}, torch.zeros_like(members)
+    columns = partial(guide.structure.category_slice, concept)
     for name in guide.structure.members[concept]:
         encoder: Any = guide.encoders[name]
         x, view = start.batch.values[name], start.views[name]
-        seen, own = view.observed[:, None].float(), guide.structure.category_slice(concept, name)
+        seen = view.observed[:, None].float()
         if isinstance(encoder, NormalEncoder):
-            encoder.trust[own] = (
-                calibration(encoder(x)[:, own] * seen, members)
-                * says[name]
-                / max(says.values())
-                / FIRST_VOTE_SHARE
-            )
-            offsets += FIRST_VOTE_SHARE * encoder(x)[:, own] * seen
+            trust = calibration(encoder(x)[:, columns(name)] * seen, members) / FIRST_VOTE_SHARE
+            encoder.trust[columns(name)] = trust * says[name] / max(says.values())
+            offsets += FIRST_VOTE_SHARE * encoder(x)[:, columns(name)] * seen
         elif not isinstance(encoder, UserEncoder):
             features = encoder.features(x)
-            stress = (
-                view.stress()[:, None] if isinstance(view, Counts) else torch.ones(x.shape[1], 1)
-            )
             features = features * seen if isinstance(features, Tensor) else features
-            blocks.append(Block(features, seen, stress, says[name] * len(says)))
-            layers.append((encoder, own))
-    for (encoder, own), (weight, bias) in zip(
-        layers, regress(blocks, members, offsets) if blocks else [], strict=True
-    ):
-        encoder.weight[:, own], encoder.bias[own] = (
-            weight / FIRST_VOTE_SHARE,
-            bias / FIRST_VOTE_SHARE,
-        )
+            stress = view.stress() if isinstance(view, Counts) else torch.ones(x.shape[1])
+            blocks[name] = Block(features, seen, stress[:, None], says[name] * len(says))
+    layers = regress(list(blocks.values()), members, offsets) if blocks else []
+    for name, (weight, bias) in zip(blocks, layers, strict=True):
+        encoder = guide.encoders[name]
+        encoder.weight[:, columns(name)] = weight / FIRST_VOTE_SHARE
+        encoder.bias[columns(name)] = bias / FIRST_VOTE_SHARE
 
 
 @torch.no_grad()
@@ -90,7 +82,7 @@ def start_correction(guide: DeepGuide, modality: str, start: Start) -> None:
 
 
 def teach_encoder(guide: DeepGuide, modality: str, start: Start) -> None:
-    """Bring a user's encoder to the start, where the built-in ones begin by construction."""
+    """Bring a user's encoder to the start, where the built-in ones begin by regression."""
     sampled = replace(start.sample, data=start.sample.data.select([modality]))
     lesson = _Lesson(guide, modality, start.members_of(modality).to(sampled.device))
     loop = SVILoop(lesson, lambda _: None, Training(progress=False))

@@ -18,6 +18,7 @@ from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.engines import stages
 from pyro_mmlda.engines.amortized import AmortizedEngine
 from pyro_mmlda.engines.base import Problem
+from pyro_mmlda.engines.settings import Settings
 from pyro_mmlda.engines.sizing import FixedSizes, GrowingSizes
 from pyro_mmlda.growth.controller import Growth
 from pyro_mmlda.guides.deep import DeepGuide
@@ -27,7 +28,6 @@ from pyro_mmlda.models.categories import Categories
 from pyro_mmlda.models.deep import DeepModel
 from pyro_mmlda.models.effects import ContentEffects
 from pyro_mmlda.models.likelihoods import (
-    Blend,
     Gaussian,
     Likelihood,
     LikelihoodsOption,
@@ -37,7 +37,6 @@ from pyro_mmlda.models.named import check_encoders
 from pyro_mmlda.models.priors import Concentrations, Priors, refuse_beta_of_reals
 from pyro_mmlda.runtime.isolation import torch_generator
 from pyro_mmlda.start.batch_effects import content_effects
-from pyro_mmlda.start.choices import Choice, stated_kinds
 from pyro_mmlda.start.memberships import Start
 from pyro_mmlda.svi.loop import DEFAULTS, SVILoop
 from pyro_mmlda.svi.training import Record, Training
@@ -45,10 +44,6 @@ from pyro_mmlda.svi.training import Record, Training
 _MAX_TRAINING_ROWS, _MAX_TRAINING_ENTRIES = 16_384, 2_000_000
 _PRETRAINING_STEPS, _PARTIAL_STEPS = 20, 30
 _HIDING = 0.1
-_SHARP_ALPHA = 0.03
-_CLASSES_ANCHOR = 0.2
-_PARTS_ANCHOR = 1.0
-"""An encoder's rough proportions would blur the parts, so the tokens behind them count in full."""
 _VARIANT_STOPPING = {"patience": 50, "tolerance": 0.02}
 """Effects on prevalence, and what a variant adds, are not at the start and gain little a step."""
 
@@ -87,11 +82,8 @@ class VariationalFitter:
         sizing, has_topics = self._sizing(), bool(problem.structure.n_topics)
         engine, start = self._start_concepts(problem, sizing)
         training, guide = self.training, engine.guide
-        if (
-            guide.follows
-            or self.model_class is not DeepModel
-            or problem.rows.schema.covariates.prevalence
-        ):
+        is_variant = guide.follows or self.model_class is not DeepModel
+        if is_variant or engine.schema.covariates.prevalence:
             training = training.with_defaults(**_VARIANT_STOPPING)
         loop = SVILoop(engine.model, guide, training, engine.is_built_in(), problem.checkpoint)
         loop.history = sizing.history
@@ -102,9 +94,8 @@ class VariationalFitter:
         with guide.holding():
             loop.run_steps(epochs, n_steps, "pretraining")
             if has_topics:
-                sizing.add_topics(
-                    engine, start, stages.current_members(guide, start), (loop, epochs)
-                )
+                members = stages.current_members(guide, start)
+                sizing.add_topics(engine, start, members, (loop, epochs))
             loop.converge(epochs, held_out)
             sizing.finish(engine, start, (loop, epochs))
         if guide.follows:
@@ -159,22 +150,19 @@ class VariationalFitter:
     def _start_concepts(
         self, problem: Problem, sizing: FixedSizes
     ) -> tuple[AmortizedEngine, Start]:
-        kinds = self._stated_kinds(problem.structure)
+        settings = self._settings(problem.structure)
+        kinds = settings.kinds(problem.structure)
         start = Start.find(problem.rows, problem.structure, torch_generator(), kinds, sizing.search)
-        structure, priors = start.structure, problem.priors
-        for concept, choices in start.choices.items():
-            if structure.members[concept]:
-                choices["guide"] = self._freedom(concept, start)
-        if self.priors.anchor is None:
-            priors = priors.with_anchors({m: self._anchor(m, start) for m in structure.widths})
-        priors = self._sharpened(priors, start)
+        structure, priors = start.structure, settings.priors(problem.priors, start)
+        observed = [concept for concept, names in structure.members.items() if names]
+        for concept in observed:
+            start.choices[concept]["guide"] = settings.guide(concept, start)
         categories = {name: start.categories(name, priors) for name in structure.widths}
         engine = self._create(problem.rows.schema, structure, priors, categories, start.effects)
         engine.facts["start"] = start.choices
         _hold_classes(engine)
-        for concept, names in structure.members.items():
-            if names and start.kind(concept) == "classes":
-                stages.start_classifier(engine.guide, concept, start)
+        for concept in (concept for concept in observed if start.kind(concept) == "classes"):
+            stages.start_classifier(engine.guide, concept, start)
         for concept in dict.fromkeys(structure.parent_concepts.values()):
             stages.start_link(engine.guide, concept, start.members)
         engine.to(problem.rows.device).eval()
@@ -184,51 +172,10 @@ class VariationalFitter:
             stages.teach_encoder(engine.guide, name, start)
         return engine.complete(start.some_rows()), start
 
-    def _stated_kinds(self, structure: Structure) -> dict[str, Choice]:
-        likelihoods, kinds = resolve_likelihoods(self.likelihoods, structure.widths), {}
-        for concept, names in structure.members.items():
-            if self.priors.anchor is not None:
-                kinds[concept] = Choice("classes", "An anchor is stated.")
-            elif names and all(isinstance(likelihoods[name], Blend) for name in names):
-                kinds[concept] = Choice("parts", "Its modalities are blends.")
-        return kinds | stated_kinds(structure)
-
-    def _freedom(self, concept: str, start: Start) -> Choice:
-        """Whether training may change which category a concept's modalities vote for."""
-        if start.kind(concept) == "parts":
-            return Choice("free", "The likelihood knows a row's parts best.")
+    def _settings(self, structure: Structure) -> Settings:
         is_usual = self.model_class.forward is DeepModel.forward and self.guide_class is DeepGuide
-        if not is_usual or self.encoders.keys() & start.structure.members[concept]:
-            return Choice("free", "The variant's own parts may know more than the start.")
-        if self.priors.anchor is not None:
-            return Choice("free", "An anchor is stated.")
-        return Choice("held", "The likelihood alone would turn classes into parts.")
-
-    def _sharpened(self, priors: Concentrations, start: Start) -> Concentrations:
-        """A real vector is one token, too few to make a row one class against the usual prior."""
-        likelihoods = resolve_likelihoods(self.likelihoods, start.structure.widths)
-        for concept, names in start.structure.members.items():
-            if start.kind(concept) == "classes" and any(
-                isinstance(likelihoods[m], Gaussian) for m in names
-            ):
-                stated = self.priors.alpha_c
-                if concept == start.structure.top and self.priors.alpha is None:
-                    priors = replace(priors, alpha=_SHARP_ALPHA)
-                elif concept in priors.alpha_c and (
-                    stated is None or (isinstance(stated, Mapping) and concept not in stated)
-                ):
-                    priors = replace(priors, alpha_c=priors.alpha_c | {concept: _SHARP_ALPHA})
-        return priors
-
-    def _anchor(self, modality: str, start: Start) -> float:
-        """The share of the start's tokens that counts in the prior."""
-        owners, coverage = start.structure.owners(modality), start.coverage[modality]
-        if any(modality in start.parts[c].counts for c in owners if c in start.parts):
-            return max(_PARTS_ANCHOR * float(coverage), _CLASSES_ANCHOR)
-        is_loose = any(
-            start.kind(c) == "classes" and start.choices[c]["guide"].value == "free" for c in owners
-        )
-        return _CLASSES_ANCHOR if is_loose else 0.0
+        likelihoods = resolve_likelihoods(self.likelihoods, structure.widths)
+        return Settings(likelihoods, self.priors, self.encoders if is_usual else structure.widths)
 
     def _create(
         self,

@@ -127,14 +127,14 @@ def prior_rows(width: int) -> int:
     return width + 2
 
 
-def stray_log_density(x: Tensor, share: float = STRAY_SHARE) -> Tensor:
+def stray_log_density(x: Tensor, share: float) -> Tensor:
     """(rows, 1): that of the broad normal, times its odds."""
     # NaN must go before the square, or it would come back in the gradient.
     terms = 0.5 * (x.nan_to_num() / STRAY_SCALE).square() + (math.log(STRAY_SCALE) + _LOG_ROOT_TAU)
     return math.log(share / (1 - share)) - (terms * ~x.isnan()).sum(1, keepdim=True)
 
 
-def with_strays(log_densities: Tensor, x: Tensor, share: float = STRAY_SHARE) -> Tensor:
+def with_strays(log_densities: Tensor, x: Tensor, share: float) -> Tensor:
     return log_densities.logaddexp(stray_log_density(x, share)) + math.log1p(-share)
 
 

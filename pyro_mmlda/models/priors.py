@@ -19,8 +19,8 @@ class Priors:
     and `beta` a dict by modality. Whatever is None or left out takes the model's default.
 
     Under SVI, `anchor` adds that share of the start's clusters to the prior of each category's
-    features, which keeps a category a class of rows and not a part of many. By default the
-    data decides which they are; stating it always gives classes.
+    features. By default it follows from each concept's kind. Stating it frees the guide, and gives
+    classes unless a concept states its kind.
     """
 
     alpha: float | None = None

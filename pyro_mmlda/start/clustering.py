@@ -6,7 +6,7 @@ stands unless a rival is clearly likelier and the graph does not object.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ _WHITENING = 0.25
 _STEPS_PER_DOUBLING = 1.2
 """Of smoothing, for each doubling of the rows in a cluster."""
 _RESTARTS = 4
-_CLEARLY_BETTER = 1.05
+_CLEARLY_BETTER, _WORTH_GOING_ON, _NO_WORSE = 1.05, 1.01, 0.99
 _MAX_EXCHANGES = 6
 _MAX_PRUNED = 20
 _TRIAL_CLUSTERS = 10
@@ -72,10 +72,9 @@ class Clustering:
         usual, fine = self.along_graph(size)
         if size > 1:
             merit = partial(_merit, usual=usual)
-            rival = self._climb(max(usual, *self._rivals(fine, size), key=merit), usual)
-            usual = self._polished(
-                rival if merit(rival) > _CLEARLY_BETTER * merit(usual) else usual
-            )
+            rival = self._climb(max(usual, *self._rivals(fine, size), key=merit), merit)
+            is_better = merit(rival) > _CLEARLY_BETTER * merit(usual)
+            usual = self._polished(rival if is_better else usual)
         return usual._replace(members=pad(usual.members, (0, n_clusters - size)))
 
     def along_graph(self, size: int, n_restarts: int = _RESTARTS) -> tuple[Clusters, list[Tensor]]:
@@ -100,30 +99,25 @@ class Clustering:
             most = kmeans.merge_nearest(self._directions(size), members, size + _MAX_PRUNED)
             yield self.judge(mixtures.prune(self.views, most, size), "pruning a larger mixture")
 
-    def _climb(self, best: Clusters, usual: Clusters) -> Clusters:
+    def _climb(self, best: Clusters, merit: Callable[[Clusters], float]) -> Clusters:
         """Spend the most redundant cluster on splitting another, for as long as that helps."""
         views, points = self.views, self._directions(best.members.shape[1])
-        method, members = f"{best.method}, improved by the likelihood", best.members
+        judge = partial(self.judge, method=f"{best.method}, improved by the likelihood")
         for _ in range(_MAX_EXCHANGES):
-            split = mixtures.split_one(views, members, kmeans.halve(points, members))
-            exchanged = mixtures.drop_one(views, split)
-            tries = [
-                best,
-                *(self.judge(m, method) for m in (exchanged, mixtures.refine(views, exchanged))),
-            ]
-            found = max(tries, key=partial(_merit, usual=usual))
-            if _merit(found, usual) <= 1.01 * _merit(best, usual):
-                return found
-            best, members = found, found.members
+            split = mixtures.split_one(views, best.members, kmeans.halve(points, best.members))
+            moved = mixtures.drop_one(views, split)
+            needed = _WORTH_GOING_ON * merit(best)
+            best = max(best, judge(moved), judge(mixtures.refine(views, moved)), key=merit)
+            if merit(best) <= needed:
+                break
         return best
 
     def _polished(self, found: Clusters) -> Clusters:
-        """By EM, if neither witness objects. Sparse rows' neighbours are too noisy to object."""
-        polished = self.judge(
-            mixtures.refine(self.views, found.members), f"{found.method}, then EM"
-        )
+        """By EM, if the graph does not object. Sparse rows' neighbours are too noisy to object."""
+        members = mixtures.refine(self.views, found.members)
+        polished = self.judge(members, f"{found.method}, then EM")
         is_sparse = all(isinstance(view, Counts) and view.is_sparse() for view in self.views)
-        is_agreed = is_sparse or polished.agreement >= 0.99 * found.agreement
+        is_agreed = is_sparse or polished.agreement >= _NO_WORSE * found.agreement
         return polished if is_agreed and polished.gain > found.gain else found
 
     def _directions(self, n_clusters: int) -> Tensor:

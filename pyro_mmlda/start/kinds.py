@@ -1,11 +1,12 @@
 """Whether a concept's categories are classes of rows or parts of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Generator, Tensor
 
 from pyro_mmlda.start.choices import Choice
+from pyro_mmlda.start.clustering import Clustering, Clusters
 from pyro_mmlda.start.halves import Halves
 from pyro_mmlda.start.parts import Parts
 from pyro_mmlda.start.views import Counts
@@ -22,20 +23,15 @@ _LEAST_GAIN = 0.15
 
 
 def choose_kind(
-    views: Mapping[str, Counts],
-    members: Tensor,
-    share_of_half: Callable[[], float],
-    generator: Generator,
+    views: Mapping[str, Counts], rows: Clustering, clusters: Clusters
 ) -> tuple[Choice, float]:
-    """The kind, and the `alpha` that suits parts.
-
-    `share_of_half` gives the share of the clusters' evidence that half as many would have.
-    """
-    size, n_rows, alpha = members.shape[1], int(members.sum()), _ALPHAS[0]
-    is_sparse = all(view.is_sparse() for view in views.values())
-    is_many = _MANY_CATEGORIES <= size <= n_rows / _LEAST_ROWS_EACH
-    if is_sparse and is_many and (share := share_of_half()) > 1 - _LEAST_GAIN:
-        return Choice("parts", f"Half as many classes have {share:.0%} of their evidence."), alpha
+    """The kind, and the `alpha` that suits parts."""
+    members, generator, alpha = clusters.members, rows.generator, _ALPHAS[0]
+    size, is_sparse = members.shape[1], all(view.is_sparse() for view in views.values())
+    if is_sparse and _MANY_CATEGORIES <= size <= members.sum() / _LEAST_ROWS_EACH:
+        of_half = rows.along_graph(size // 2, n_restarts=1)[0].gain
+        if 0 < (1 - _LEAST_GAIN) * clusters.gain < of_half:
+            return Choice("parts", "Half as many classes predict the rows nearly as well."), alpha
     if not 1 < size <= sum(view.x.width for view in views.values()) / 2:
         return Choice("classes", "With so few features or categories, no mixing shows."), alpha
     halves = Halves.of(views, generator)

@@ -97,27 +97,17 @@ class Start:
         rows = Clustering([self.views[m] for m in names] + _category_views(below), generator)
         clusters = search(concept, self.structure, rows, below)
         self.members[concept], size = clusters.members, clusters.members.shape[1]
-        says = dict(
-            zip([*names, *(f"concept {name}" for name in children)], rows.says, strict=True)
-        )
-        counted = {
-            m: v for m in names if isinstance(v := self.views[m], Counts) and m not in self.effects
-        }
-
-        def share_of_half() -> float:
-            return (
-                rows.along_graph(size // 2, 1)[0].gain / clusters.gain if clusters.gain > 0 else 0
-            )
-
+        sources = [*names, *(f"concept {name}" for name in children)]
+        says = dict(zip(sources, rows.says, strict=True))
+        plain = {name: self.views[name] for name in names if name not in self.effects}
+        counted = {name: view for name, view in plain.items() if isinstance(view, Counts)}
         smoothing = {}
         if stated:
             kind = stated
         elif children or sum(says[name] for name in counted) < _LEAST_SAY_OF_COUNTS:
             kind = Choice("classes", "Only plain counts could show that a row mixes categories.")
         else:
-            kind, smoothing["alpha"] = choose_kind(
-                counted, clusters.members, share_of_half, generator
-            )
+            kind, smoothing["alpha"] = choose_kind(counted, rows, clusters)
         if kind.value == "parts" and counted:
             # A real value is one token, and so says little of a mixture.
             loosened = Parts.of(counted, clusters.members, **smoothing)

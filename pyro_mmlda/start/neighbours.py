@@ -62,11 +62,13 @@ def _nearest(points: Tensor, present: Tensor, weight: float, generator: Generato
     # In a random order, so that rows which tie do not all choose the same neighbours.
     chosen = torch.randperm(len(rows), generator=generator, device=device)[:_MAX_CANDIDATES]
     k = min(max(0, len(chosen) - 1), round(_NEIGHBOURS_PER_DOUBLING * math.log2(len(chosen) + 1)))
-    candidates, found = points[chosen].T, []
-    for block in torch.arange(len(rows), device=device).split(_BLOCK_ROWS):
-        similarities = points[block] @ candidates
-        found.append(similarities.masked_fill_(block[:, None] == chosen, -2).topk(k))
+    candidates = points[chosen].T
+    found = [(block @ candidates).topk(k + 1) for block in points.split(_BLOCK_ROWS)]
     similarities, places = (torch.cat(parts) for parts in zip(*found, strict=True))
+    # A row is not its own neighbour.
+    is_own = chosen[places] == torch.arange(len(rows), device=device)[:, None]
+    similarities, others = similarities.masked_fill(is_own, -2).topk(k)
+    places = places.gather(1, others)
     # A row of a small class has a few near neighbours and then far ones, which should count less.
     excess = similarities[:, :1] - similarities
     weights = (-_DECAY * excess / excess.mean(1, keepdim=True).clamp_min(1e-6)).exp()
