@@ -138,3 +138,29 @@ def test_the_number_of_places_and_of_digits_is_found():
         RSBMMLDA("auto", likelihoods="gaussian", random_state=0).fit(make_places().X).n_topics_ == 9
     )
     assert 5 <= RSBMMLDA("auto", random_state=0).fit(load_digits().X).n_topics_ <= 20
+
+
+def test_a_label_has_a_say_although_it_is_one_token():
+    rng, y = np.random.default_rng(0), np.arange(300) % 6
+    X = {"words": rng.multinomial(12, rng.dirichlet(np.ones(40), 6)[y]), "label": np.eye(6)[y]}
+    assert matched_accuracy(y, DeepMMLDA(6, random_state=0).fit_predict(X)) > 0.99
+
+
+def test_places_on_a_line_are_not_divided_by_noise_or_by_a_discrete_column():
+    rng, y = np.random.default_rng(0), np.arange(480) % 12
+    x = np.c_[rng.normal(4 * y, 0.5), rng.normal(0, 0.5, 480), rng.random(480) < 0.1]
+    fit = DeepMMLDA(12, likelihoods="gaussian", random_state=0)
+    assert matched_accuracy(y, fit.fit_predict(x)) > 0.98
+
+
+def test_a_rare_class_is_counted():
+    rng, y = np.random.default_rng(0), (np.arange(1010) < 11).astype(int)
+    counts = rng.multinomial(30, rng.dirichlet(np.full(200, 0.2), 2)[y])
+    assert RSBMMLDA("auto", random_state=0).fit(counts).n_topics_ == 2
+
+
+def test_gibbs_finds_places_among_missing_cells():
+    made = make_places(n_rows=450)
+    x = made.X["position"].mask(np.random.default_rng(0).random((450, 2)) < 0.1)
+    fit = GibbsMMLDA(9, likelihoods="gaussian", sampling=Sampling(1, 10, 10), random_state=0).fit(x)
+    assert matched_accuracy(made.labels["place"], fit.predict(made.X["position"])) > 0.98

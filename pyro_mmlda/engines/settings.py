@@ -15,6 +15,7 @@ _PARTS_ANCHOR = 1.0
 """An encoder's rough proportions would blur the parts, so the tokens behind them count in full."""
 _SHARP_ALPHA = 0.03
 """A real vector is one token, too few to make a row one class against the usual prior."""
+_LEAST_SAY = 0.05
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,7 @@ class Settings:
     def priors(self, usual: Concentrations, start: Start) -> Concentrations:
         """With new values for what the user has left open."""
         structure, stated = start.structure, self.stated
-        sharp = {
-            concept: _SHARP_ALPHA
-            for concept, names in structure.members.items()
-            if start.kind(concept) == "classes"
-            and any(isinstance(self.likelihoods[name], Gaussian) for name in names)
-        }
+        sharp = {c: _SHARP_ALPHA for c in structure.members if self._has_normal_classes(c, start)}
         if stated.alpha is None:
             usual = replace(usual, alpha=sharp.get(structure.top, usual.alpha))
         if stated.alpha_c is None or isinstance(stated.alpha_c, Mapping):
@@ -61,6 +57,11 @@ class Settings:
         if stated.anchor is None:
             usual = usual.with_anchors({m: self._anchor(m, start) for m in structure.widths})
         return usual
+
+    def _has_normal_classes(self, concept: str, start: Start) -> bool:
+        says, names = start.choices[concept]["says"].value, start.structure.members[concept]
+        say = sum(says[name] for name in names if isinstance(self.likelihoods[name], Gaussian))
+        return start.kind(concept) == "classes" and say > _LEAST_SAY
 
     def _anchor(self, modality: str, start: Start) -> float:
         """The share of all rows' tokens, as the start assigns them, that counts in the prior."""

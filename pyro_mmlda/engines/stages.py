@@ -55,9 +55,11 @@ def start_classifier(guide: DeepGuide, concept: str, start: Start) -> None:
         x, view = start.batch.values[name], start.views[name]
         seen = view.observed[:, None].float()
         if isinstance(encoder, NormalEncoder):
-            trust = calibration(encoder(x)[:, columns(name)] * seen, members) / FIRST_VOTE_SHARE
+            trust = (
+                calibration(_votes(encoder, x)[:, columns(name)] * seen, members) / FIRST_VOTE_SHARE
+            )
             encoder.trust[columns(name)] = trust * says[name] / max(says.values())
-            offsets += FIRST_VOTE_SHARE * encoder(x)[:, columns(name)] * seen
+            offsets += FIRST_VOTE_SHARE * _votes(encoder, x)[:, columns(name)] * seen
         elif not isinstance(encoder, UserEncoder):
             features = encoder.features(x)
             features = features * seen if isinstance(features, Tensor) else features
@@ -68,6 +70,11 @@ def start_classifier(guide: DeepGuide, concept: str, start: Start) -> None:
         encoder = guide.encoders[name]
         encoder.weight[:, columns(name)] = weight / FIRST_VOTE_SHARE
         encoder.bias[columns(name)] = bias / FIRST_VOTE_SHARE
+
+
+def _votes(encoder: NormalEncoder, x: Any) -> Tensor:
+    """Block by block, since a row with NaN takes a matrix for each category."""
+    return torch.cat([encoder(rows, bool(rows.isnan().any())) for rows in x.split(256)])
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """The three topic models: their options, and the little that only one of them can do."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -23,7 +23,7 @@ from pyro_mmlda.growth.controller import Growth
 from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.mcmc.sampling import Draws, Sampling
 from pyro_mmlda.models.deep import DeepModel
-from pyro_mmlda.models.likelihoods import LikelihoodsOption, resolve_likelihoods
+from pyro_mmlda.models.likelihoods import LikelihoodsOption
 from pyro_mmlda.models.priors import Priors
 from pyro_mmlda.runtime.isolation import in_turn, isolated, resolve_seed
 from pyro_mmlda.svi.training import Training
@@ -134,10 +134,6 @@ class DeepMMLDA(TopicEstimator):
         options = self.likelihoods, self.encoders or {}, self.priors, self.training
         growth = getattr(self, "growth", None)
         return VariationalFitter(self.model_class, self.guide_class, *options, growth)
-
-    def _taking_holes(self, modalities: Iterable[str]) -> list[str]:
-        likelihoods = resolve_likelihoods(self.likelihoods, modalities)
-        return [name for name, likelihood in likelihoods.items() if likelihood.takes_holes]
 
     def _rows_behind(self, modality: str) -> tuple[Array, float]:
         sizes = [self.category_sizes_[owner] for owner in self.structure_.owners(modality)]

@@ -1,7 +1,7 @@
 """What a topic model settles about its data, and how it then hands rows to its engine."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.data.weights import Weights, WeightsOption, observed_lengths
 from pyro_mmlda.engines.base import Engine, Fitter, Problem
 from pyro_mmlda.estimators.base import Estimator
+from pyro_mmlda.models.likelihoods import LikelihoodsOption, resolve_likelihoods
 from pyro_mmlda.models.priors import Concentrations, Priors
 
 
@@ -33,6 +34,7 @@ class TopicFit(Estimator):
         *("category_sizes_", "engine_facts_"),
     )
     concepts: Any
+    likelihoods: LikelihoodsOption
     weights: WeightsOption
     priors: Priors
     structure_: Structure
@@ -80,10 +82,6 @@ class TopicFit(Estimator):
     def _fitter(self) -> Fitter:
         raise NotImplementedError
 
-    def _taking_holes(self, modalities: Iterable[str]) -> list[str]:
-        """Those whose likelihoods can integrate out a missing cell."""
-        return []
-
     def _fit(self, X: Any, validation: Any) -> None:
         problem = self._pose(X)
         held_out = None if validation is None else self._batcher(self._further_rows(validation))
@@ -109,7 +107,9 @@ class TopicFit(Estimator):
         structure = fitter.structure(self.concepts, getattr(self, "n_topics", None), widths)
         priors = Concentrations.resolve(self.priors, fitter.default_priors, structure)
         kinds = fitter.kinds(structure.widths)
-        self.schema_ = Schema.of(data, kinds, covariates, self._taking_holes(kinds))
+        likelihoods = resolve_likelihoods(self.likelihoods, kinds)
+        taking_holes = [name for name, likelihood in likelihoods.items() if likelihood.takes_holes]
+        self.schema_ = Schema.of(data, kinds, covariates, taking_holes)
         data = self.schema_.check_training(data)
         self.n_rows_ = len(data)
         # Without weights the user asks for the exact posterior, wild rows and all.

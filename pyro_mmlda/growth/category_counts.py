@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 
 from pyro_mmlda.growth.controller import LEAST_TOTAL_GAIN
+from pyro_mmlda.start import mixtures
 from pyro_mmlda.start.clustering import Clustering, Clusters
 
 _GROWTH = 1.2
-_RESTARTS = 2
+_RESTARTS, _FEW = 2, 3
 _PRICE, _PRICE_OF_PEAK = 0.12, 0.03
 """The relative gain that a relative rise of the number must bring."""
 _GRAPH_SAY = 1.5
@@ -33,7 +34,11 @@ def count_categories(
         return tried[size].gain * tried[size].agreement ** _GRAPH_SAY / size**_PRICE
 
     def attempt(size: int) -> None:
-        tried[size] = clustering.along_graph(size, _RESTARTS)[0]
+        # Among the first few clusters, only a rival would find a rare class.
+        is_few = size <= _FEW
+        tried[size] = (
+            clustering.divide(size) if is_few else clustering.along_graph(size, _RESTARTS)[0]
+        )
 
     size, failures, most = 1, 0, min(cap, max(1, n_rows // 2))
     attempt(size)
@@ -54,6 +59,13 @@ def count_categories(
             break
         for size in sorted(between):
             attempt(size)
+    # k-means may have needed spare clusters to reach a rare or a long class.
+    while score is peaked and best > 2:
+        fewer = mixtures.drop_one(clustering.views, tried[best].members)
+        tried[best - 1] = clustering.by_em(clustering.judge(fewer, ""))
+        if peaked(best - 1) < peaked(best):
+            break
+        best -= 1
     best = best if tried[best].gain * n_rows >= LEAST_TOTAL_GAIN else 1
     record("accept", best, tried[best].gain * n_rows)
     return best

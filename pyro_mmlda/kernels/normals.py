@@ -24,31 +24,38 @@ class Normals(NamedTuple):
     """(categories, features, features) Cholesky factors, or (categories, features) deviations."""
 
     @classmethod
-    def of(cls, x: Tensor, members: Tensor) -> "Normals":
-        """From (rows, categories) weights, without the rows that turn out to be strays."""
-        found = cls._moments(x, members)
+    def of(cls, x: Tensor, members: Tensor, steps: Tensor | float = 0.0) -> "Normals":
+        """From one-hot memberships, without the rows that turn out to be strays.
+
+        `steps` are those between each feature's values. A normal is kept so wide that a single
+        value of a discrete feature gains nothing by having its own.
+        """
+        found = cls._moments(x, members, steps)
         # Among many features, too many rows have a value that is rare in their category.
         for _ in range(3 * found.is_full):
-            belongs = (found.log_densities(x) - stray_log_density(x, SUSPECTED_SHARE)).sigmoid()
-            if (members * (1 - belongs)).sum() < 0.5:
+            squares, volumes = found.rough_distances(x)
+            own = ((-0.5 * squares - volumes) * members).sum(1, keepdim=True)
+            belongs = (own - stray_log_density(x, SUSPECTED_SHARE)).sigmoid()
+            if (members.sum(1, keepdim=True) * (belongs < 0.5)).sum() == 0:
                 break
-            found = cls._moments(x, members * belongs)
+            found = cls._moments(x, members * belongs, steps)
         return found
 
     @classmethod
-    def _moments(cls, x: Tensor, members: Tensor) -> "Normals":
+    def _moments(cls, x: Tensor, members: Tensor, steps: Tensor | float) -> "Normals":
         known, values, width = (~x.isnan()).to(x), x.nan_to_num(), x.shape[1]
         counts = members.T @ known
         means = members.T @ values / (counts + 1e-3)
+        gaps = (values - means[members.argmax(1)]) * known
         if width > WIDEST_FULL:
-            scatter = (members.T @ values.square() - counts * means.square()).clamp_min(0)
-            return cls(means, (_shrunk(scatter, counts, width) + _DIAGONAL_FLOOR).sqrt())
-        gaps = (values - means[:, None]) * known
-        scatter = (gaps * members.T[:, :, None]).mT.double() @ gaps.double()
+            return cls(
+                means, (_shrunk(members.T @ gaps.square(), counts, width) + _DIAGONAL_FLOOR).sqrt()
+            )
+        scatter = (members.T.double() @ _products(gaps.double())).unflatten(1, (width, width))
         # Dividing by the roots of two features' counts keeps the matrix positive definite.
         counts = (counts[:, :, None] * counts[:, None]).sqrt()
-        covariances = _shrunk(scatter, counts, width) + _FULL_FLOOR * torch.eye(width).to(x)
-        return cls(means, torch.linalg.cholesky(covariances).to(x))
+        floor = torch.eye(width).to(x) * (_FULL_FLOOR + steps**2 / (2 * math.pi))
+        return cls(means, torch.linalg.cholesky(_shrunk(scatter, counts, width) + floor).to(x))
 
     @property
     def is_full(self) -> bool:
@@ -81,14 +88,10 @@ class Normals(NamedTuple):
         """A normal-inverse-Wishart prior, as so many rows with the means and spreads of `like`."""
         gaps, factors = like.means - self.means, self.factors
         if self.is_full:
-            solved = torch.linalg.solve_triangular(
-                factors, torch.cat([gaps[..., None], like.factors], 2), upper=False
-            )
-            gaps, ratios, factors = (
-                solved[..., 0],
-                solved[..., 1:].flatten(1),
-                factors.diagonal(0, 1, 2),
-            )
+            both = torch.cat([gaps[..., None], like.factors], 2)
+            solved = torch.linalg.solve_triangular(factors, both, upper=False)
+            gaps, ratios = solved[..., 0], solved[..., 1:].flatten(1)
+            factors = factors.diagonal(0, 1, 2)
         else:
             gaps, ratios = gaps / factors, like.factors / factors
         spreads = 0.5 * ratios.square().sum(1) + factors.log().sum(1)
@@ -105,17 +108,36 @@ class Normals(NamedTuple):
             squares = values.square() @ precisions.T - 2 * values @ (self.means * precisions).T
             squares = squares + known @ (self.means.square() * precisions).T
             return squares, known @ (self.factors.log() + _LOG_ROOT_TAU).T
-        gaps, factors = (values - self.means[:, None]) * known, self.factors
-        if holes:
-            # A missing value becomes an independent one at its mean, which adds nothing.
-            masked = factors[:, None] * known[:, :, None]
-            factors = torch.linalg.cholesky_ex(masked @ masked.mT + torch.diag_embed(1 - known)).L
-            whitened = torch.linalg.solve_triangular(factors, gaps[..., None], upper=False)[..., 0]
-        else:
-            whitened = torch.linalg.solve_triangular(factors, gaps.mT, upper=False).mT
-            factors = factors[:, None]
+        if not holes:
+            # Two matrix products, in double precision since their large terms nearly cancel.
+            identity = torch.eye(x.shape[1], dtype=torch.float64, device=x.device)
+            inverses = torch.linalg.solve_triangular(self.factors.double(), identity, upper=False)
+            precisions, means = inverses.mT @ inverses, self.means.double()
+            pulls, rows = (precisions @ means[..., None])[..., 0], values.double()
+            squares = (
+                _products(rows) @ precisions.flatten(1).T
+                - 2 * rows @ pulls.T
+                + (pulls * means).sum(1)
+            )
+            volumes = (self.factors.diagonal(0, 1, 2).log() + _LOG_ROOT_TAU).sum(1)
+            return squares.to(x), volumes.expand(len(x), -1)
+        # A missing value becomes an independent one at its mean, which adds nothing.
+        gaps, masked = (
+            (values - self.means[:, None]) * known,
+            self.factors[:, None] * known[:, :, None],
+        )
+        factors = torch.linalg.cholesky_ex(masked @ masked.mT + torch.diag_embed(1 - known)).L
+        whitened = torch.linalg.solve_triangular(factors, gaps[..., None], upper=False)[..., 0]
         volumes = factors.diagonal(0, -2, -1).log().sum(-1) + known.sum(1) * _LOG_ROOT_TAU
         return whitened.square().sum(-1).T, volumes.T
+
+    def rough_distances(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Many times quicker for rows with NaN, whose correlations it ignores."""
+        found, has_holes = self.distances(x, holes=False), x.isnan().any(1, keepdim=True)
+        if not (self.is_full and has_holes.any()):
+            return found
+        squares, volumes = Normals(self.means, self.variances().sqrt()).distances(x)
+        return squares.where(has_holes, found[0]), volumes.where(has_holes, found[1])
 
     def log_densities(self, x: Tensor, holes: bool | None = None) -> Tensor:
         squares, volumes = self.distances(x, bool(x.isnan().any()) if holes is None else holes)
@@ -136,6 +158,11 @@ def stray_log_density(x: Tensor, share: float) -> Tensor:
 
 def with_strays(log_densities: Tensor, x: Tensor, share: float) -> Tensor:
     return log_densities.logaddexp(stray_log_density(x, share)) + math.log1p(-share)
+
+
+def _products(x: Tensor) -> Tensor:
+    """(rows, features squared): those of each pair of features."""
+    return (x[:, :, None] * x[:, None]).flatten(1)
 
 
 def _shrunk(scatter: Tensor, counts: Tensor, width: int) -> Tensor:

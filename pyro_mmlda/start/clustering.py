@@ -18,6 +18,7 @@ from pyro_mmlda.kernels.normals import WIDEST_FULL
 from pyro_mmlda.start import kmeans, mixtures
 from pyro_mmlda.start.embedding import MAX_RANK, directions, principal_components
 from pyro_mmlda.start.neighbours import Neighbours
+from pyro_mmlda.start.says import weigh_views
 from pyro_mmlda.start.views import Counts, View, left_out_scores
 
 _WHITENING = 0.25
@@ -28,9 +29,6 @@ _RESTARTS = 4
 _CLEARLY_BETTER, _WORTH_GOING_ON, _NO_WORSE = 1.05, 1.01, 0.99
 _MAX_EXCHANGES = 6
 _MAX_PRUNED = 20
-_TRIAL_CLUSTERS = 10
-_HALF_SAY = 0.3
-"""In nats a row: a view whose own clusters gain this much has half a full say."""
 
 
 class Clusters(NamedTuple):
@@ -57,11 +55,9 @@ class Clustering:
         self.present = torch.stack([view.observed for view in views]).any(0)
         self.embedded = torch.stack([view.embedded for view in views]).any(0)
         self.baseline = mixtures.evidence(views, self.present[:, None].float())
-        own = [principal_components(v.features(), v.embedded, MAX_RANK, generator) for v in views]
-        self.says, self.points, spaces = [1.0], own[0], []
+        own, says = weigh_views(views, generator)
+        self.says, self.points, spaces = says, own[0], []
         if len(views) > 1:
-            says = [self._say(view, points) for view, points in zip(views, own, strict=True)]
-            self.says = [say / sum(says) for say in says]
             spaces = [(x, v.embedded, s) for x, v, s in zip(own, views, self.says, strict=True)]
             joined = torch.cat([_scaled(*space) for space in spaces], 1)
             self.points = principal_components(joined, self.embedded, MAX_RANK, generator)
@@ -87,6 +83,10 @@ class Clustering:
     def judge(self, members: Tensor, method: str) -> Clusters:
         gain = (mixtures.evidence(self.views, members) - self.baseline) / int(self.present.sum())
         return Clusters(members, method, gain, self.graph.agreement(members))
+
+    def by_em(self, found: Clusters) -> Clusters:
+        method = f"{found.method.removesuffix(', then EM')}, then EM"
+        return self.judge(mixtures.refine(self.views, found.members), method)
 
     def _rivals(self, fine: list[Tensor], size: int) -> Iterator[Clusters]:
         """k-means would rather halve a large class than notice a small or a long one."""
@@ -114,8 +114,7 @@ class Clustering:
 
     def _polished(self, found: Clusters) -> Clusters:
         """By EM, if the graph does not object. Sparse rows' neighbours are too noisy to object."""
-        members = mixtures.refine(self.views, found.members)
-        polished = self.judge(members, f"{found.method}, then EM")
+        polished = self.by_em(found)
         is_sparse = all(isinstance(view, Counts) and view.is_sparse() for view in self.views)
         is_agreed = is_sparse or polished.agreement >= _NO_WORSE * found.agreement
         return polished if is_agreed and polished.gain > found.gain else found
@@ -132,18 +131,6 @@ class Clustering:
             likeliest = left_out_scores(self.views, members)[rest].argmax(1)
             members[rest] = one_hot(likeliest, members.shape[1]).to(members)
         return members
-
-    def _say(self, view: View, points: Tensor) -> float:
-        """From 0 to 1: a view counts as far as it has clusters of its own, which noise has not."""
-        seen, n_rows = view.embedded, int(view.embedded.sum())
-        size = min(_TRIAL_CLUSTERS, max(2, n_rows // 20), n_rows)
-        members = points.new_zeros(len(points), size)
-        members[seen] = kmeans.cluster(
-            directions(points[seen, : 3 * size]), size, self.generator, 1
-        )[0]
-        whole = members.sum(1, keepdim=True)
-        gain = (mixtures.evidence([view], members) - mixtures.evidence([view], whole)) / n_rows
-        return 1 / (1 + _HALF_SAY / max(gain, 1e-3))
 
 
 def _merit(clusters: Clusters, usual: Clusters) -> float:

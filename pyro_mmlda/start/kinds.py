@@ -1,6 +1,8 @@
 """Whether a concept's categories are classes of rows or parts of them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
@@ -22,28 +24,37 @@ _LEAST_GAIN = 0.15
 """Distinct classes owe 0.2 to 0.4 of their evidence to the second half of their number."""
 
 
-def choose_kind(
-    views: Mapping[str, Counts], rows: Clustering, clusters: Clusters
-) -> tuple[Choice, float]:
-    """The kind, and the `alpha` that suits parts."""
-    members, generator, alpha = clusters.members, rows.generator, _ALPHAS[0]
-    size, is_sparse = members.shape[1], all(view.is_sparse() for view in views.values())
-    if is_sparse and _MANY_CATEGORIES <= size <= members.sum() / _LEAST_ROWS_EACH:
+class Verdict(NamedTuple):
+    kind: Choice
+    alpha: float = _ALPHAS[0]
+    """The one under which parts predict best."""
+    is_exact: bool = False
+    """Whether the rows vary just as the model says, so that its likelihood can be trusted."""
+
+
+def choose_kind(views: Mapping[str, Counts], rows: Clustering, clusters: Clusters) -> Verdict:
+    members, size = clusters.members, clusters.members.shape[1]
+    is_many = size >= _MANY_CATEGORIES
+    is_sparse = all(view.is_sparse() for view in views.values())
+    if is_many and is_sparse and members.sum() >= size * _LEAST_ROWS_EACH:
         of_half = rows.along_graph(size // 2, n_restarts=1)[0].gain
         if 0 < (1 - _LEAST_GAIN) * clusters.gain < of_half:
-            return Choice("parts", "Half as many classes predict the rows nearly as well."), alpha
-    if not 1 < size <= sum(view.x.width for view in views.values()) / 2:
-        return Choice("classes", "With so few features or categories, no mixing shows."), alpha
-    halves = Halves.of(views, generator)
+            return Verdict(Choice("parts", "Half as many classes predict the rows nearly as well."))
+    # Mixtures of nearly as many categories as features can explain any rows.
+    if not 1 < size <= sum(view.x.width for view in views.values()) * (0.5 if is_many else 0.75):
+        return Verdict(Choice("classes", "With so few features or categories, no mixing shows."))
+    halves = Halves.of(views, rows.generator)
     if not _are_explained(halves, Parts.of(views, members).improved(views, _TRIAL_STEPS)):
-        return Choice("classes", "The rows vary in ways that no mixture of them would."), alpha
-    gains = _gains_of_mixing(views, halves, members, generator)
+        return Verdict(Choice("classes", "The rows vary in ways that no mixture of them would."))
+    gains = _gains_of_mixing(views, halves, members, rows.generator)
     alpha = max(gains, key=lambda alpha: float(gains[alpha].sum()))
     # Rows that form one cloud, with no gaps in it, are predicted about as well either way.
     needed = -_STANDARD_ERRORS if alpha == _ALPHAS[-1] else _STANDARD_ERRORS / 2
     if _z_score(gains[alpha]) < needed:
-        return Choice("classes", "One class predicts a row's tokens as well as a mixture."), alpha
-    return Choice("parts", "Mixtures explain the rows, and classes predict them no better."), alpha
+        kind = Choice("classes", "One class predicts a row's tokens as well as a mixture.")
+    else:
+        kind = Choice("parts", "Mixtures explain the rows, and classes predict them no better.")
+    return Verdict(kind, alpha, is_exact=True)
 
 
 def _are_explained(halves: Halves, parts: Parts) -> bool:
@@ -67,8 +78,10 @@ def _gains_of_mixing(
         }
         beta = max(scores, key=lambda beta: float(scores[beta][tested].sum()))
         for alpha, found in gains.items():
-            parts = Parts.of(views, members * fitted, alpha=alpha, beta=beta)
-            mixed = halves.under_parts(parts.improved(views, _TRIAL_STEPS))
+            # Unless the rows form one cloud, parts are found best under the least alpha.
+            smoothing = alpha if alpha == _ALPHAS[-1] else _ALPHAS[0]
+            parts = Parts.of(views, members * fitted, alpha=smoothing, beta=beta)
+            mixed = halves.under_parts(replace(parts.improved(views, _TRIAL_STEPS), alpha=alpha))
             found.append((mixed - scores[beta])[tested])
     return {alpha: torch.cat(found) for alpha, found in gains.items()}
 

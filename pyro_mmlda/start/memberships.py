@@ -20,13 +20,12 @@ from pyro_mmlda.models.priors import Concentrations
 from pyro_mmlda.start.choices import Choice
 from pyro_mmlda.start.clustering import Clustering, Clusters
 from pyro_mmlda.start.correction import correct
-from pyro_mmlda.start.kinds import choose_kind
-from pyro_mmlda.start.parts import Parts
-from pyro_mmlda.start.views import Counts, View, view_of
+from pyro_mmlda.start.kinds import Verdict, choose_kind
+from pyro_mmlda.start.parts import Parts, find_parts
+from pyro_mmlda.start.views import Counts, Reals, View, view_of
 
 SAMPLE_SIZE = SampleSize(least=1000, most=20_000, entries=16_000_000)
 _LEAST_SAY_OF_COUNTS = 0.25
-_PARTS_STEPS = 120
 _TRIAL_SIZE = 10
 
 Search: TypeAlias = Callable[[str, Structure, Clustering, Mapping[str, Tensor]], Clusters]
@@ -96,26 +95,26 @@ class Start:
         generator = self.generator.clone_state()  # So a concept starts as it would alone.
         rows = Clustering([self.views[m] for m in names] + _category_views(below), generator)
         clusters = search(concept, self.structure, rows, below)
-        self.members[concept], size = clusters.members, clusters.members.shape[1]
         sources = [*names, *(f"concept {name}" for name in children)]
         says = dict(zip(sources, rows.says, strict=True))
         plain = {name: self.views[name] for name in names if name not in self.effects}
         counted = {name: view for name, view in plain.items() if isinstance(view, Counts)}
-        smoothing = {}
         if stated:
-            kind = stated
+            verdict = Verdict(stated)
         elif children or sum(says[name] for name in counted) < _LEAST_SAY_OF_COUNTS:
-            kind = Choice("classes", "Only plain counts could show that a row mixes categories.")
+            verdict = Verdict(Choice("classes", "Only plain counts could show any mixing."))
         else:
-            kind, smoothing["alpha"] = choose_kind(counted, rows, clusters)
-        if kind.value == "parts" and counted:
+            verdict = choose_kind(counted, rows, clusters)
+        if verdict.kind.value == "parts" and counted:
             # A real value is one token, and so says little of a mixture.
-            loosened = Parts.of(counted, clusters.members, **smoothing)
-            self.parts[concept] = loosened.improved(counted, _PARTS_STEPS)
+            self.parts[concept] = find_parts(counted, clusters.members, verdict.alpha)
+        elif verdict.is_exact:
+            clusters = rows.by_em(clusters)
+        self.members[concept], size = clusters.members, clusters.members.shape[1]
         self.choices[concept] = {
-            "kind": kind,
+            "kind": verdict.kind,
             "clusters": Choice(clusters.method, clusters.describe()),
-            "says": Choice(says, "Each counts as far as it has clusters of its own."),
+            "says": Choice(says, "Each counts as far as clusters help to predict it."),
         }
         if concept in self.structure.automatic:
             self.choices[concept]["n_categories"] = Choice(size, "It is the best in history_.")
@@ -152,7 +151,9 @@ class Start:
         residuals = (x - members @ means / len(owners))[seen]
         found = replace(found, variances=residuals.square().nanmean(0).nan_to_num())
         standard = (x[seen] - found.overall_mean()) / found.overall_scale()
-        return replace(found, normals=Normals.of(standard, members[seen]))
+        steps = view.steps if isinstance(view := self.views[modality], Reals) else 0.0
+        each = [Normals.of(standard, self.members[concept][seen], steps) for concept in owners]
+        return replace(found, normals=Normals(*map(torch.cat, zip(*each, strict=True))))
 
     def _totals(self, concept: str, modality: str) -> tuple[Tensor, Tensor]:
         """The weighted number of rows in each of a concept's categories, and their sum."""

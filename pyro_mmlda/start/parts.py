@@ -12,6 +12,8 @@ from pyro_mmlda.kernels.sparse import transposed_matmul
 from pyro_mmlda.start.views import Counts
 
 _DOUBTED_TOKENS = 0.1
+_TOKENS_FOR_EACH = 150
+_LEAST_STEPS, _MOST_STEPS, _WORK = 120, 400, 100_000_000
 
 
 @dataclass(frozen=True)
@@ -52,3 +54,13 @@ class Parts:
             shares *= present / shares.sum(1, keepdim=True)
             found = replace(found, shares=shares, counts=counts)
         return found
+
+
+def find_parts(views: Mapping[str, Counts], members: Tensor, alpha: float) -> Parts:
+    """Loosen clusters into parts, for rows whose proportions have about this concentration."""
+    n_tokens = max(float(x.x.values.sum() / x.weights.sum()) for x in views.values())
+    # In short rows, shares that are drawn to the middle would push the parts too far apart.
+    alpha = max(Parts.alpha, min(alpha / 2, n_tokens / members.shape[1] / _TOKENS_FOR_EACH))
+    work = sum(len(view.x.values) for view in views.values()) * members.shape[1]
+    n_steps = min(_MOST_STEPS, max(_LEAST_STEPS, _WORK // work))
+    return Parts.of(views, members, alpha=alpha).improved(views, n_steps)

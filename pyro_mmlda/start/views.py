@@ -18,7 +18,7 @@ from pyro_mmlda.kernels.normals import (
 from pyro_mmlda.kernels.sparse import matmul, products_at, row_sums, transposed_matmul
 from pyro_mmlda.models.categories import SMOOTHING
 
-_FARTHEST = 4.0
+_FARTHEST, _UNEQUAL = 4.0, 1.5
 _SPARSE, _DENSE = 0.1, 0.3
 """Shares of non-zeros, between which rare features lose their stress."""
 
@@ -78,6 +78,10 @@ class Reals:
     x: Tensor
     observed: Tensor
     weights: Tensor
+    steps: Tensor | float = 0.0
+    """Between each feature's values, as for integers."""
+    units: Tensor | None = None
+    """The features' deviations, if they are few and differ."""
 
     @property
     def embedded(self) -> Tensor:
@@ -91,11 +95,11 @@ class Reals:
 
     def scores(self, members: Tensor, smoothing: float) -> Tensor:
         x, members = self.x, members * self.observed[:, None]
-        normals, sizes = Normals.of(x, members), members.sum(0)
+        normals, sizes = Normals.of(x, members, self.steps), members.sum(0)
         if not normals.is_full:
             # Among many features, each cluster's own variances would sort rows by their size.
             normals = normals.pooled(sizes)
-        squares, volumes = normals.distances(x, bool(x.isnan().any()))
+        squares, volumes = normals.rough_distances(x)
         # A row has drawn its own cluster's mean towards it, and has widened its covariance.
         squares = squares * (1 + members * ((sizes / (sizes - 1).clamp_min(0.5)) ** 2 - 1))
         if normals.is_full:
@@ -160,8 +164,19 @@ def view_of(modality: str, batch: Batch, schema: Schema) -> View:
     standard = ((x - centre) / unit).where(observed[:, None], 0)
     if x.shape[1] > WIDEST_FULL:
         # A feature that few rows have would otherwise gather them in a cluster of their own.
-        standard = standard.clamp(-_FARTHEST, _FARTHEST)
-    return Reals(standard, observed, weights)
+        return Reals(standard.clamp(-_FARTHEST, _FARTHEST), observed, weights)
+    steps = torch.stack([_step(column) for column in standard[observed].T])
+    return Reals(
+        standard,
+        observed,
+        weights,
+        steps,
+        unit / unit.max() if unit.max() > _UNEQUAL * unit.min() else None,
+    )
+
+
+def _step(values: Tensor) -> Tensor:
+    return values[~values.isnan()].unique().diff().median().nan_to_num()
 
 
 def standard_units(x: Tensor) -> tuple[Tensor, Tensor]:
