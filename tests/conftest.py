@@ -1,11 +1,20 @@
 import functools
+import os
 
 import pyro
 import pytest
+import torch
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 from pyro_mmlda import RSBMMLDA, DeepMMLDA, GibbsMMLDA, Sampling, Training
 from pyro_mmlda.datasets import make_planted
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Workers whose threads compete for the same cores run many times slower.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    threadpool_limits(1)
+    torch.set_num_threads(1)
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
