@@ -17,7 +17,7 @@ rsb = RSBMMLDA(concepts, random_state=0).fit(house.X)
 print(rsb.n_topics_, rsb.n_categories_)
 
 # %% [markdown]
-# Every decision is in the history, with the nats of evidence that it gained or would have lost.
+# Every decision is in the history, with the nats of evidence behind it.
 
 # %%
 decisions = rsb.history_.query("level == 'topics'")
