@@ -13,10 +13,9 @@ from pyro_mmlda.start.clustering import Clustering, Clusters
 
 _GROWTH = 1.2
 _RESTARTS, _FEW = 2, 3
-_PRICE, _PRICE_OF_PEAK = 0.12, 0.03
+_PRICE, _PRICE_OF_PEAK = 0.3, 0.03
 """The relative gain that a relative rise of the number must bring."""
-_GRAPH_SAY = 1.5
-_FARTHEST_PEAK = 2.5
+_FARTHEST_PEAK = 2.4
 
 
 def count_categories(
@@ -55,7 +54,7 @@ class _Tries(dict[int, Clusters]):
         return self[size].gain / size**_PRICE_OF_PEAK
 
     def balanced(self, size: int) -> float:
-        return self[size].gain * self[size].agreement ** _GRAPH_SAY / size**_PRICE
+        return self[size].gain * self[size].modularity / size**_PRICE
 
     def score(self) -> Callable[[int], float]:
         has_peak = max(self, key=self.peaked) <= _FARTHEST_PEAK * max(self, key=self.balanced)

@@ -38,7 +38,8 @@ class Clusters(NamedTuple):
     gain: float
     """How much better than one cluster they predict a row that is left out, in nats."""
     agreement: float
-    """With the neighbour graph."""
+    modularity: float
+    """Two measures of how well the neighbour graph bears them out."""
 
     def describe(self) -> str:
         return (
@@ -82,7 +83,25 @@ class Clustering:
 
     def judge(self, members: Tensor, method: str) -> Clusters:
         gain = (mixtures.evidence(self.views, members) - self.baseline) / int(self.present.sum())
-        return Clusters(members, method, gain, self.graph.agreement(members))
+        return Clusters(
+            members, method, gain, self.graph.agreement(members), self.graph.modularity(members)
+        )
+
+    def respent(self, found: Clusters) -> Clusters:
+        """Take clusters that only divide a class, and give each to the row that fits worst."""
+        fewer, size = found, found.members.shape[1]
+        while fewer.members.shape[1] > size / 2 + 1:
+            trial = self.judge(mixtures.drop_one(self.views, fewer.members), found.method)
+            if not trial.gain >= fewer.gain > 0:
+                break
+            fewer = trial
+        if fewer is found or not found.members.any(0).all():
+            return found
+        members = fewer.members
+        while members.shape[1] < size:
+            members = mixtures.seed_one(self.views, members)
+        trial = self.judge(members, f"{found.method}, with spare clusters for the oddest rows")
+        return trial if trial.gain > found.gain else found
 
     def by_em(self, found: Clusters) -> Clusters:
         method = f"{found.method.removesuffix(', then EM')}, then EM"

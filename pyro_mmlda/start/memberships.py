@@ -108,8 +108,8 @@ class Start:
         if verdict.kind.value == "parts" and counted:
             # A real value is one token, and so says little of a mixture.
             self.parts[concept] = find_parts(counted, clusters.members, verdict.alpha)
-        elif verdict.is_exact:
-            clusters = rows.by_em(clusters)
+        elif verdict.kind.value == "classes":
+            clusters = rows.respent(rows.by_em(clusters) if verdict.is_exact else clusters)
         self.members[concept], size = clusters.members, clusters.members.shape[1]
         self.choices[concept] = {
             "kind": verdict.kind,

@@ -58,6 +58,16 @@ def split_one(views: list[View], members: Tensor, halves: Tensor) -> Tensor:
     return torch.cat([members * (1 - leaving), leaving], 1)
 
 
+def seed_one(views: list[View], members: Tensor) -> Tensor:
+    """A new cluster: the row that gains least from the present ones, and any that prefer it."""
+    whole = members.sum(1, keepdim=True)
+    gains = _log_joint(views, members).logsumexp(1) - _log_joint(views, whole)[:, 0]
+    seed = one_hot(gains.where(members @ members.sum(0) > 1, torch.inf).argmin(), len(members))
+    seeded = torch.cat([members * (1 - seed[:, None]), seed[:, None]], 1)
+    joining = refine(views, seeded, n_steps=1)[:, -1:].maximum(seed[:, None])
+    return torch.cat([members * (1 - joining), joining], 1)
+
+
 def evidence(views: list[View], members: Tensor) -> float:
     """How well clusters predict rows that are left out of them, comparably across their number."""
     smoothings = _SMOOTHINGS if not all(isinstance(v, Reals) for v in views) else _SMOOTHINGS[:1]
