@@ -20,7 +20,7 @@ from torch.nn.functional import hardtanh
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.distributions import DiagonalNormal
 from pyro_mmlda.models.named import Named
-from pyro_mmlda.models.sites import ROWS
+from pyro_mmlda.models.traces import is_per_row
 
 _FIRST_SCALE = 0.05
 _HIDDEN_UNITS = 32
@@ -75,14 +75,10 @@ class RowLatent(nn.Module):
 
 
 def automatic_guide(site: Mapping[str, Any], encoders: Named[Any], batch: Batch) -> nn.Module:
-    name, prior, plates = (
-        site["name"],
-        site["fn"],
-        [plate.name for plate in site["cond_indep_stack"]],
-    )
+    name, prior = site["name"], site["fn"]
     if prior.support.is_discrete:
         raise ValueError(f"The latent {name!r} is discrete. Sum it out in the model.")
-    if ROWS not in plates:
+    if not is_per_row(site):
         return SharedLatent(prior, site["infer"].get("start"))
     if len(prior.batch_shape) > 1:
         raise ValueError(

@@ -17,7 +17,7 @@ from torch.nn.functional import normalize, one_hot, pad
 from pyro_mmlda.kernels.normals import WIDEST_FULL
 from pyro_mmlda.start import kmeans, mixtures
 from pyro_mmlda.start.embedding import MAX_RANK, directions, principal_components
-from pyro_mmlda.start.neighbours import Neighbours
+from pyro_mmlda.start.neighbours import Neighbours, agreement, modularity
 from pyro_mmlda.start.says import weigh_views
 from pyro_mmlda.start.views import Counts, View, left_out_scores
 
@@ -83,9 +83,8 @@ class Clustering:
 
     def judge(self, members: Tensor, method: str) -> Clusters:
         gain = (mixtures.evidence(self.views, members) - self.baseline) / int(self.present.sum())
-        return Clusters(
-            members, method, gain, self.graph.agreement(members), self.graph.modularity(members)
-        )
+        links = self.graph.links(members)
+        return Clusters(members, method, gain, agreement(links), modularity(links))
 
     def respent(self, found: Clusters) -> Clusters:
         """Take clusters that only divide a class, and give each to the row that fits worst."""
@@ -113,7 +112,8 @@ class Clustering:
         for members in map(self._completed, fine):
             links = self.graph.links(members)
             cuts.append(kmeans.merge(members, links, links.sum(1), size))
-        yield self.judge(max(cuts, key=self.graph.agreement), "a cut of the neighbour graph")
+        best = max(cuts, key=lambda cut: agreement(self.graph.links(cut)))
+        yield self.judge(best, "a cut of the neighbour graph")
         if all(view.x.shape[1] <= WIDEST_FULL for view in self.views):
             most = kmeans.merge_nearest(self._directions(size), members, size + _MAX_PRUNED)
             yield self.judge(mixtures.prune(self.views, most, size), "pruning a larger mixture")

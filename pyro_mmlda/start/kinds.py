@@ -77,11 +77,14 @@ def _gains_of_mixing(
             b: halves.under_classes(Parts.of(views, members * fitted, beta=b)) for b in _BETAS
         }
         beta = max(scores, key=lambda beta: float(scores[beta][tested].sum()))
+        # Unless the rows form one cloud, parts are found best under the least alpha.
+        sharp, cloudy = (
+            Parts.of(views, members * fitted, alpha=alpha, beta=beta).improved(views, _TRIAL_STEPS)
+            for alpha in (_ALPHAS[0], _ALPHAS[-1])
+        )
         for alpha, found in gains.items():
-            # Unless the rows form one cloud, parts are found best under the least alpha.
-            smoothing = alpha if alpha == _ALPHAS[-1] else _ALPHAS[0]
-            parts = Parts.of(views, members * fitted, alpha=smoothing, beta=beta)
-            mixed = halves.under_parts(replace(parts.improved(views, _TRIAL_STEPS), alpha=alpha))
+            parts = cloudy if alpha == _ALPHAS[-1] else replace(sharp, alpha=alpha)
+            mixed = halves.under_parts(parts)
             found.append((mixed - scores[beta])[tested])
     return {alpha: torch.cat(found) for alpha, found in gains.items()}
 

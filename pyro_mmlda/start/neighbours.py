@@ -44,16 +44,16 @@ class Neighbours:
         """(clusters, clusters): the weight of the edges between them."""
         return members.T @ self.gather(members)
 
-    def agreement(self, members: Tensor) -> float:
-        """The share of a cluster's edges that stay in it, as a mean over the clusters."""
-        links = self.links(members)
-        return float((links.diagonal() / links.sum(1).clamp_min(1e-30)).mean())
 
-    def modularity(self, members: Tensor) -> float:
-        """The share of all edges that stay in a cluster, less what chance would give."""
-        links = self.links(members)
-        links = links / links.sum().clamp_min(1e-30)
-        return float(links.trace() - links.sum(1).square().sum())
+def agreement(links: Tensor) -> float:
+    """The share of a cluster's edges that stay in it, as a mean over the clusters."""
+    return float((links.diagonal() / links.sum(1).clamp_min(1e-30)).mean())
+
+
+def modularity(links: Tensor) -> float:
+    """The share of all edges that stay in a cluster, less what chance would give."""
+    links = links / links.sum().clamp_min(1e-30)
+    return float(links.trace() - links.sum(1).square().sum())
 
 
 def _nearest(points: Tensor, present: Tensor, weight: float, generator: Generator) -> SparseRows:

@@ -90,7 +90,7 @@ class Reals:
         is_enough = self.x.shape[1] <= WIDEST_FULL and 4 * whole.sum() > self.observed.sum()
         return whole if is_enough else self.observed
 
-    def features(self, stress_rare: bool = True) -> Values:
+    def features(self) -> Values:
         return self.x.nan_to_num() * self.embedded[:, None]
 
     def scores(self, members: Tensor, smoothing: float) -> Tensor:
@@ -129,7 +129,7 @@ class ShiftedCounts:
 
     embedded = observed
 
-    def features(self, stress_rare: bool = True) -> Values:
+    def features(self) -> Values:
         return self.points
 
     def scores(self, members: Tensor, smoothing: float) -> Tensor:
