@@ -1,7 +1,7 @@
 """Rows as tensors: what a model and a guide are called with."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -80,14 +80,27 @@ class Batch:
             pinned = device.type == "cuda" and tensor.is_cpu
             return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=pinned)
 
-        def moved(entry: Any) -> Any:
-            if isinstance(entry, dict):
-                return type(entry)({name: moved(part) for name, part in entry.items()})
-            if isinstance(entry, SparseRows):
-                return entry.moved(move)
-            return move(entry) if isinstance(entry, Tensor) else entry
+        return self._mapped(lambda x: x.moved(move) if isinstance(x, SparseRows) else move(x))
 
-        return Batch(**moved(vars(self)))
+    def select(self, rows: Tensor) -> "Batch":
+        """Some of these rows, by their places in the batch, as a data set of their own."""
+        return replace(self._mapped(lambda x: x[rows]), n_total=len(rows))
+
+    def double(self) -> "Batch":
+        def convert(x: Values) -> Values:
+            if isinstance(x, SparseRows):
+                return x.with_values(x.values.double())
+            return x.double() if x.is_floating_point() else x
+
+        return self._mapped(convert)
+
+    def _mapped(self, change: Callable[[Any], Values]) -> "Batch":
+        def changed(entry: Any) -> Any:
+            if isinstance(entry, dict):
+                return type(entry)({name: changed(part) for name, part in entry.items()})
+            return change(entry) if isinstance(entry, Tensor | SparseRows) else entry
+
+        return Batch(**changed(vars(self)))
 
 
 @dataclass(frozen=True)

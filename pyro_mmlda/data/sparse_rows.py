@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pyro_mmlda.data.matrices import Matrix, as_tensor
 
@@ -61,6 +62,15 @@ class SparseRows:
 
     def with_values(self, values: Tensor) -> "SparseRows":
         return SparseRows(values, self.row_offsets, self.columns, self.width, self.indexes)
+
+    def __getitem__(self, rows: Tensor) -> "SparseRows":
+        lengths = self.row_offsets.diff()[rows]
+        offsets = pad(lengths.cumsum(0, dtype=lengths.dtype), (1, 0))
+        shifts = (self.row_offsets[rows] - offsets[:-1]).repeat_interleave(lengths)
+        places = shifts + torch.arange(len(shifts), device=rows.device)
+        chosen = SparseRows(self.values[places], offsets, self.columns[places], self.width)
+        chosen.kept.update({name: x[rows] for name, x in self.kept.items() if isinstance(x, Tensor)})
+        return chosen
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "SparseRows":
         """These rows on another device, with the column index that only the CPU can make."""

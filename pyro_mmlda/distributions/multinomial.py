@@ -10,7 +10,10 @@ from torch import Tensor
 
 from pyro_mmlda.data.batch import Values
 from pyro_mmlda.data.sparse_rows import SparseRows
-from pyro_mmlda.kernels.sparse import SMALLEST_PROBABILITY, matmul, mixture_log_kernel, row_sums
+from pyro_mmlda.kernels.sparse import SMALLEST_PROBABILITY, grams, products_at, matmul, mixture_log_kernel, row_sums
+
+_LEAST_ROOT = 1e-14
+"""Keeps a count divided by the square of its probability finite in float32."""
 
 
 class FactorisedMultinomial(TorchDistribution):
@@ -37,6 +40,10 @@ class FactorisedMultinomial(TorchDistribution):
 
     def log_kernel(self, value: Values) -> Tensor:
         """The sum of each count times its log-probability."""
+        raise NotImplementedError
+
+    def curvature(self, value: Values) -> Tensor:
+        """(rows, categories, categories): minus the Hessian of `log_prob` in the proportions."""
         raise NotImplementedError
 
     @property
@@ -81,10 +88,21 @@ class MixtureMultinomial(FactorisedMultinomial):
         return self._combine()
 
     def log_kernel(self, value: Values) -> Tensor:
-        if isinstance(value, SparseRows):
+        if not isinstance(value, SparseRows):
+            return (value * (self._combine() + SMALLEST_PROBABILITY).log()).sum(-1)
+        if self.proportions.dim() < 3:
             proportions = self.proportions.expand(value.shape[0], -1)
             return mixture_log_kernel(value, proportions, self.components)
-        return (value * (self._combine() + SMALLEST_PROBABILITY).log()).sum(-1)
+        components = self.components.T.contiguous().T  # Or each draw would transpose them anew.
+        return torch.stack([mixture_log_kernel(value, x, components) for x in self.proportions])
+
+    def curvature(self, value: Values) -> Tensor:
+        by_feature = self.components.T.contiguous()
+        value = value.quickest() if isinstance(value, SparseRows) else value
+        if isinstance(value, Tensor):
+            return grams(value / (self._combine() + _LEAST_ROOT).square(), by_feature)
+        probabilities = products_at(value, self.proportions, by_feature) + _LEAST_ROOT
+        return grams(value.with_values(value.values / probabilities.square()), by_feature)
 
 
 class ShiftedMixture(MixtureMultinomial):
@@ -96,7 +114,8 @@ class ShiftedMixture(MixtureMultinomial):
         self.shift = shift - shift.detach().amax(-1, keepdim=True)
         self.gains = self.shift.exp()
         # Normalising the shifted components is the same as dividing the proportions.
-        super().__init__(proportions / (self.gains @ components.T), components, totals)
+        self.sums = self.gains @ components.T
+        super().__init__(proportions / self.sums, components, totals)
 
     @property
     def probs(self) -> Tensor:
@@ -104,6 +123,9 @@ class ShiftedMixture(MixtureMultinomial):
 
     def log_kernel(self, value: Values) -> Tensor:
         return super().log_kernel(value) + (value.to_dense() * self.shift).sum(-1)
+
+    def curvature(self, value: Values) -> Tensor:
+        return super().curvature(value) / (self.sums[:, :, None] * self.sums[:, None])
 
 
 class ProductMultinomial(FactorisedMultinomial):
@@ -118,6 +140,13 @@ class ProductMultinomial(FactorisedMultinomial):
             scores = (self.proportions * matmul(value, self.components.T)).sum(-1)
             return scores - row_sums(value, value.values) * self._combine().logsumexp(-1)
         return (value * self._combine().log_softmax(-1)).sum(-1)
+
+    def curvature(self, value: Values) -> Tensor:
+        # Centred, since a softmax sees only differences, and the two terms would nearly cancel.
+        by_feature = (self.components - self.components.mean(0)).T
+        probs, totals = self.probs, self.totals[:, None, None]
+        means = probs @ by_feature
+        return totals * (grams(probs, by_feature) - means[:, :, None] * means[:, None])
 
 
 class ShiftedProduct(ProductMultinomial):

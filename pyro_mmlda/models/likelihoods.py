@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.schema import Kind
 from pyro_mmlda.distributions import MixtureMultinomial, ProductMultinomial
-from pyro_mmlda.distributions.multinomial import ShiftedMixture, ShiftedProduct
+from pyro_mmlda.distributions.multinomial import FactorisedMultinomial, ShiftedMixture, ShiftedProduct
 from pyro_mmlda.distributions.normal import PartlyKnownNormal
 from pyro_mmlda.distributions.normal_mixture import ClassBound, NormalMixture
 from pyro_mmlda.kernels.normals import Normals, prior_rows
+from pyro_mmlda.kernels.sparse import grams
+from pyro_mmlda.data.batch import Values
 from pyro_mmlda.models.calls import Part
 from pyro_mmlda.models.categories import Categories
 from pyro_mmlda.models.effects import ContentEffects
@@ -84,6 +86,9 @@ class _Multinomial(Likelihood):
     def log_prior(self) -> Tensor:
         # Over logits, a Dirichlet's density has the concentration as its exponent, not 1 less.
         return (self.concentration * self.logits.log_softmax(-1)).sum()
+
+    def curvature(self, row: FactorisedMultinomial, x: Values) -> Tensor:
+        return row.curvature(x)
 
     def remember(self, rows: Tensor, length: float) -> None:
         self.concentration = (rows[:, None] * length + 1) * self.logits.detach().softmax(-1)
@@ -170,6 +175,11 @@ class Gaussian(Likelihood):
             return draws.clamp_min(1e-30).log().mean(0, keepdim=True).softmax(-1)
         return draws.mean(0, keepdim=True)
 
+    def curvature(self, row: NormalMixture, x: Tensor) -> Tensor:
+        found = row.by_category(x).softmax(1)
+        slopes = found / ((found * row.proportions).sum(1, keepdim=True) + 1e-14)
+        return slopes[:, :, None] * slopes[:, None]
+
     def log_prior(self) -> Tensor:
         prior = Normals(self.prior_means, self.prior_factors)
         return self.normals().imaginary_log_likelihood(prior, self.mean_rows, self.spread_rows)
@@ -201,6 +211,9 @@ class Blend(Likelihood):
     def forward(self, proportions: Tensor, totals: Tensor) -> TorchDistribution:
         mean = self.centre + proportions @ self.means * self.unit + self.content_shift()
         return PartlyKnownNormal(mean, self._scale() * self.unit)
+
+    def curvature(self, row: PartlyKnownNormal, x: Tensor) -> Tensor:
+        return grams((~x.isnan()).to(x), (self.means / self._scale()).T)
 
     def log_prior(self) -> Tensor:
         gaps = (self.means - self.anchor_means) / self._scale()

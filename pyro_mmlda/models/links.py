@@ -14,6 +14,8 @@ from pyro_mmlda.models.graph import Link, NodePriors
 from pyro_mmlda.models.priors import Concentrations, normal_scale
 
 WINNING_LOGIT = 7.0
+_VECTOR_LANES = 16
+"""On a CPU, a softmax along a shorter last dimension is ten times slower than one across it."""
 
 
 class NormalLink(Link):
@@ -42,6 +44,18 @@ class NormalLink(Link):
 
     def logit_shifts(self, shifts: Tensor) -> Tensor:
         """From (..., latents) shifts of the latent to those of each category's logit."""
+        raise NotImplementedError
+
+    def curvature(self, z: Tensor, of_proportions: Tensor, pull: Tensor) -> Tensor:
+        """That of a log-likelihood in the latent, from its curvature in the proportions.
+
+        `pull` is its slope in the latent. Where it presses a share towards 0, the link's own bend
+        adds as much again.
+        """
+        raise NotImplementedError
+
+    def slopes_of_tokens(self, z: Tensor, tokens: Tensor) -> Tensor:
+        """The log-likelihood's, from (rows, latents) tokens that bear on each latent."""
         raise NotImplementedError
 
     def prior(self, origin: Tensor) -> TorchDistribution:
@@ -80,7 +94,20 @@ class SoftmaxLink(NormalLink):
         self.centre.copy_(logits - logits.mean())
 
     def proportions(self, z: Tensor) -> Tensor:
+        if z.dim() > 1 and z.shape[-1] < _VECTOR_LANES:
+            return z.mT.softmax(-2).mT.contiguous()
         return z.softmax(-1)
+
+    def curvature(self, z: Tensor, of_proportions: Tensor, pull: Tensor) -> Tensor:
+        theta = self.proportions(z)
+        of_logs = of_proportions * theta[:, :, None] * theta[:, None]
+        of_logs.diagonal(0, 1, 2).sub_(pull.clamp_max(0))
+        # The Jacobian of the proportions' logarithms is the identity, less theta in every row.
+        of_logs.addcmul_(of_logs.sum(2, keepdim=True), theta[:, None], value=-1)
+        return of_logs.addcmul_(theta[:, :, None], of_logs.sum(1, keepdim=True), value=-1)
+
+    def slopes_of_tokens(self, z: Tensor, tokens: Tensor) -> Tensor:
+        return tokens - self.proportions(z) * tokens.sum(1, keepdim=True)
 
     def logit_shifts(self, shifts: Tensor) -> Tensor:
         return shifts - shifts.mean(-1, keepdim=True)  # A softmax sees only differences.

@@ -82,6 +82,18 @@ class StickLink(NormalLink):
     def proportions(self, z: Tensor) -> Tensor:
         return break_stick(z @ self.sticks(self.slots)[:-1].T)
 
+    def curvature(self, z: Tensor, of_proportions: Tensor, pull: Tensor) -> Tensor:
+        theta, directions = self.proportions(z), self.sticks(self.slots)[:-1]
+        taken = (theta / theta.flip(1).cumsum(1).flip(1).clamp_min(1e-30))[:, None, :-1]
+        # A break gives to its own topic, and takes from that one and all later ones.
+        own = torch.eye(*directions.shape[:1], device=z.device, dtype=z.dtype)
+        own = pad(own, (0, 0, 0, 1))
+        jacobian = (theta[:, :, None] * (own - own.cumsum(0) * taken)) @ directions
+        return jacobian.mT @ of_proportions @ jacobian + torch.diag_embed(pull.abs())
+
+    def slopes_of_tokens(self, z: Tensor, tokens: Tensor) -> Tensor:
+        return -tokens * z.tanh()  # Half of them take the stick, and half leave it.
+
     def logit_shifts(self, shifts: Tensor) -> Tensor:
         return pad(shifts @ self.sticks(self.slots)[:-1].T, (0, 1))  # The last topic has no stick.
 

@@ -1,0 +1,172 @@
+"""Each row's joint density as a function of its latents, found by running the Pyro program."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from pyro.distributions.util import scale_and_mask
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import biject_to
+
+from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.models.traces import Program, Sites, is_per_row
+
+Tensors = dict[str, Tensor]
+
+
+class Frame(NamedTuple):
+    """For each row, a map from standard normal noise to its latents' unconstrained numbers.
+
+    A site is at its part of `origin + blockdiag(factors) @ noise`, plus `gains[site]` times the
+    mean of its prior. So a child follows its parent, although their link is curved.
+    """
+
+    origin: Tensor
+    """(rows, numbers): all sites side by side."""
+    factors: list[Tensor]
+    """(rows, size, size) blocks."""
+    log_volume: Tensor
+    gains: Tensors
+
+    def points(self, noise: Tensor) -> Tensor:
+        """From (..., rows or 1, numbers) noise."""
+        parts = noise.split([factor.shape[-1] for factor in self.factors], -1)
+        return self.origin + torch.cat(list(map(times, self.factors, parts)), -1)
+
+    def log_proposal(self, noise: Tensor) -> Tensor:
+        return -0.5 * (noise.square() + math.log(2 * math.pi)).sum(-1) - self.log_volume
+
+    def select(self, rows: Tensor) -> "Frame":
+        factors, gains = [x[rows] for x in self.factors], {n: x[rows] for n, x in self.gains.items()}
+        return Frame(self.origin[rows], factors, self.log_volume[rows], gains)
+
+    def overwrite(self, rows: Tensor, other: "Frame") -> None:
+        for ours, theirs in zip(self._tensors(), other._tensors(), strict=True):
+            ours[rows] = theirs
+
+    def _tensors(self) -> list[Tensor]:
+        return [self.origin, *self.factors, self.log_volume, *self.gains.values()]
+
+
+class Run(NamedTuple):
+    """One run of the program."""
+
+    log_density: Tensor
+    """(..., rows), of the unconstrained numbers and the data together."""
+    numbers: Tensor
+    """(..., rows, numbers): where the latents were, with any gains applied."""
+    sites: Sites
+    """Those that each row has."""
+
+
+@dataclass(frozen=True)
+class RowDensity:
+    model: Program
+    batch: Batch
+    """It must be a whole data set, or the plate would scale the densities."""
+    sizes: dict[str, int]
+    """How many unconstrained numbers a row has at each of its latent sites."""
+    broadcasts: bool
+    """Whether the program can take many draws at once. A user's need not."""
+    shared: Tensors = field(default_factory=dict)
+    """The values of the latents that all rows share."""
+
+    @staticmethod
+    def numbers_of(found: Sites) -> Tensors:
+        """The (rows, size) unconstrained numbers of each latent site that rows have."""
+        return {
+            name: _by_row(biject_to(site["fn"].support).inv(site["value"]), site["fn"])
+            for name, site in found.items()
+            if is_per_row(site) and not site["is_observed"]
+        }
+
+    def run(self, points: Tensor, gains: Mapping[str, Tensor]) -> Run:
+        placing = _Placing(self.split(points), gains, self.shared)
+        with placing:
+            self.model(self.batch)
+        terms = placing.log_volumes + [site_log_density(site) for site in placing.sites.values()]
+        if points.dim() == 2:
+            terms = [sum_by_row(term) for term in terms]
+        numbers = torch.cat(list(placing.points.values()), -1) if gains else points
+        return Run(sum(terms[1:], terms[0]), numbers, placing.sites)
+
+    def log_densities(self, frame: Frame, noise: Tensor) -> Tensor:
+        """(draws, rows), for (draws, rows or 1, numbers) noise."""
+        points = frame.points(noise)
+        if self.broadcasts:
+            return self.run(points, frame.gains).log_density
+        return torch.stack([self.run(each, frame.gains).log_density for each in points])
+
+    def slopes(self, frame: Frame, noise: Tensor) -> tuple[Run, Tensor]:
+        """A run at (rows, numbers) noise, and the gradient of its log-density in that noise."""
+        noise = noise.detach().requires_grad_()
+        with torch.enable_grad():
+            run = self.run(frame.points(noise), frame.gains)
+            (slopes,) = torch.autograd.grad(run.log_density.sum(), noise)
+        return Run(run.log_density.detach(), run.numbers.detach(), run.sites), slopes
+
+    def split(self, numbers: Tensor) -> Tensors:
+        return dict(zip(self.sizes, numbers.split(list(self.sizes.values()), -1), strict=True))
+
+    def select(self, rows: Tensor) -> "RowDensity":
+        return replace(self, batch=self.batch.select(rows))
+
+
+class _Placing(Messenger):
+    """Puts the latents at given values, and notes the sites that each row has."""
+
+    def __init__(self, points: Tensors, gains: Mapping[str, Tensor], shared: Tensors) -> None:
+        super().__init__()
+        self.points, self.gains, self.shared = points, gains, shared
+        self.sites: Sites = {}
+        self.log_volumes: list[Tensor] = []
+
+    def _pyro_sample(self, msg: Any) -> None:
+        name, prior = msg["name"], msg["fn"]
+        if name in self.shared:
+            msg["value"] = self.shared[name]
+        if name not in self.points:
+            return
+        if name in self.gains:
+            self.points[name] = self.points[name] + times(self.gains[name], prior.mean)
+        if is_vector(prior):
+            msg["value"] = self.points[name]
+            return
+        transform = biject_to(prior.support)
+        shape, rows_at = list(transform.inverse_shape(prior.shape())), len(prior.batch_shape) - 1
+        free = self.points[name].reshape(shape.pop(rows_at), *shape).movedim(0, rows_at)
+        msg["value"] = transform(free)
+        log_volume = transform.log_abs_det_jacobian(free, msg["value"])
+        self.log_volumes.append(_by_row(log_volume, prior).sum(1))
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        if is_per_row(msg) and not site_is_subsample(msg):
+            self.sites[msg["name"]] = msg
+
+
+def is_vector(prior: Any) -> bool:
+    """Whether a row's value is any one real vector."""
+    support = getattr(prior.support, "base_constraint", None)
+    return prior.event_dim == 1 and support is torch.distributions.constraints.real
+
+
+def times(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """Each row's (rows, a, b) matrix times its (..., rows or 1, b) vectors."""
+    return torch.einsum("rab,...rb->...ra", matrices, vectors)
+
+
+def site_log_density(site: Any) -> Tensor:
+    return scale_and_mask(site["fn"].log_prob(site["value"]), site["scale"], site["mask"])
+
+
+def sum_by_row(terms: Tensor) -> Tensor:
+    return terms.reshape(-1, terms.shape[-1]).sum(0) if terms.dim() > 1 else terms
+
+
+def _by_row(values: Tensor, prior: Any) -> Tensor:
+    """(rows, the rest), for values of a site, whose last batch dimension is the rows."""
+    return values.movedim(len(prior.batch_shape) - 1, 0).reshape(prior.batch_shape[-1], -1)
