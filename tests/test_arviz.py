@@ -113,6 +113,39 @@ def test_groups_can_be_chosen_and_a_large_request_is_refused_with_its_size(fitte
         fitted.to_arviz(many, max_bytes=10**7)
 
 
+def n_bytes(data):
+    large = groups_of(data) - {"sample_stats", "log_likelihood"}
+    return sum(x.nbytes for group in large for x in data[group].data_vars.values())
+
+
+def test_a_default_export_leaves_out_what_has_no_room_and_says_so(deep, tmp_path):
+    counts = np.random.default_rng(0).poisson(0.2, (300, 400))
+    fit, limit = deep(2).fit(counts), 4 * 10**6
+    data = fit.to_arviz(counts, n_draws=20, max_bytes=limit)
+    assert groups_of(data) == {"posterior", "prior", "observed_data", "sample_stats"}
+    assert data.posterior.sizes["draw"] == 20
+    assert n_bytes(data) <= limit
+    data.to_netcdf(tmp_path / "cut.nc")
+    loaded = az.from_netcdf(tmp_path / "cut.nc")
+    for attributes in loaded.attrs, loaded.posterior.attrs:
+        assert "10 MB" in attributes["left_out_posterior_predictive"]  # 300 x 400 x 20 x 4 bytes
+        assert "mislead az.loo" in attributes["left_out_log_likelihood"]
+        assert "fewer_draws" not in attributes
+    with pytest.raises(MemoryError, match="posterior_predictive 10 MB"):
+        fit.to_arviz(counts, groups="posterior_predictive", n_draws=20, max_bytes=limit)
+
+
+def test_only_draws_that_were_left_open_become_fewer(gibbs, labelled, chains):
+    assert not [name for name in chains.attrs if not name.startswith("inference")]
+    limit = sum(x.nbytes for x in chains.posterior.data_vars.values()) - 1
+    data = gibbs.to_arviz(labelled, groups="posterior", max_bytes=limit)
+    n_draws = data.posterior.sizes["chain"] * data.posterior.sizes["draw"]
+    assert n_bytes(data) <= limit
+    assert f"{n_draws} draws in place of 60" in data.attrs["fewer_draws"]
+    with pytest.raises(MemoryError, match="with 60 draws"):
+        gibbs.to_arviz(labelled, n_draws=30, max_bytes=limit)
+
+
 def test_no_log_likelihood_is_given_where_loo_would_mislead(gibbs, labelled, X):
     brief = Sampling(warmup=2, draws=2)
     cases = {

@@ -1,5 +1,6 @@
 """Draws of any model, as ArviZ data."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ from pyro import poutine
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from pyro_mmlda.analysis.export_plan import MAX_BYTES, Footprint, Plan
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.mcmc.sampling import Draws
@@ -17,16 +19,6 @@ from pyro_mmlda.models.traces import Program, Sites, is_per_row
 from pyro_mmlda.runtime.isolation import in_turn
 
 Group: TypeAlias = dict[str, Tensor]
-
-GROUPS = (
-    "posterior",
-    "prior",
-    "posterior_predictive",
-    "log_likelihood",
-    "observed_data",
-    "sample_stats",
-)
-MAX_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -37,44 +29,18 @@ class Labels:
     coords: Mapping[str, Any] = field(default_factory=dict)
 
 
-def resolve_groups(groups: Iterable[str] | None) -> list[str]:
-    chosen = list(GROUPS if groups is None else [groups] if isinstance(groups, str) else groups)
-    if not chosen:
-        raise ValueError(f"groups is empty. Name some of {list(GROUPS)}, or pass None for all.")
-    for group in chosen:
-        check_name("group", group, GROUPS)
-    return chosen
-
-
-def check_size(
-    model: Program, probe: Batch, n_rows: int, n_draws: int, groups: Sequence[str], max_bytes: int
-) -> None:
-    """Refuse an export that is too large, judging from a run on the few rows of `probe`."""
-    unobserved, observed = (
-        sum(
-            np.prod(site["fn"].shape()) * (n_rows / len(probe) if is_per_row(site) else 1)
-            for site in found.values()
-        )
-        for found in _sites(model, probe)
-    )
-    n_numbers = {
-        # The draws are made whether they are exported or not.
-        "posterior": n_draws * unobserved,
-        "prior": n_draws * unobserved * ("prior" in groups),
-        "posterior_predictive": n_draws * observed * ("posterior_predictive" in groups),
-        "observed_data": observed * ("observed_data" in groups),
-    }
+def footprint_of(model: Program, probe: Batch, n_rows: int) -> Footprint:
+    """That of `n_rows` rows, judging from a run on the few of `probe`."""
     itemsize = next(iter(probe.totals.values())).element_size()
-    if (size := sum(n_numbers.values()) * itemsize) > max_bytes:
-        parts = ", ".join(f"{g} {n * itemsize / 1e6:,.0f} MB" for g, n in n_numbers.items() if n)
-        raise MemoryError(
-            f"This export takes {size / 1e6:,.0f} MB ({parts}), over max_bytes={max_bytes}. "
-            "Ask for fewer groups, rows or draws, or raise max_bytes."
-        )
+
+    def n_bytes(site: Any) -> float:
+        copies = n_rows / len(probe) if is_per_row(site) else 1
+        return site["fn"].shape().numel() * copies * itemsize
+
+    return Footprint(*(sum(map(n_bytes, found.values())) for found in _sites(model, probe)))
 
 
 @in_turn()
-@torch.no_grad()
 def to_arviz(
     model: Program,
     batch: Batch,
@@ -89,10 +55,27 @@ def to_arviz(
 
     There is a log_likelihood group only if it is given, as (chains, draws, rows). The sites'
     own log-probabilities condition on each row's latents, and would mislead `az.loo`.
-    Naming a group for which there is nothing to export raises.
+    Naming a group for which there is nothing to export, or no room, raises.
     """
-    chosen, each = resolve_groups(groups), draws.each(batch.rows.device)
-    check_size(model, batch, len(batch), len(each), chosen, max_bytes)
+    footprint = footprint_of(model, batch, len(batch))
+    plan = Plan.of(groups).within(footprint, math.prod(draws.shape), max_bytes)
+    if row_log_likelihood is None and not plan.groups_are_named:
+        plan = plan.without("log_likelihood", "No row_log_likelihood was given.")
+    return export(model, batch, draws, plan, labels or Labels(), row_log_likelihood)
+
+
+@in_turn()
+@torch.no_grad()
+def export(
+    model: Program,
+    batch: Batch,
+    draws: Draws,
+    plan: Plan,
+    labels: Labels,
+    row_log_likelihood: Tensor | None,
+) -> Any:
+    """The groups of a plan whose size has been checked."""
+    chosen, each = plan.groups, draws.each(batch.rows.device)
     unobserved, observed = _sites(model, batch)
     _check_draws(draws, unobserved)
     if row_log_likelihood is not None:
@@ -112,14 +95,15 @@ def to_arviz(
         found["observed_data"] = {name: _value(site) for name, site in observed.items()}
     if "sample_stats" in chosen and draws.stats:
         found["sample_stats"] = draws.stats
-    if groups is not None and (empty := [group for group in chosen if not found.get(group)]):
+    if plan.groups_are_named and (empty := [group for group in chosen if not found.get(group)]):
         raise ValueError(
             f"There is nothing to export as {empty}. Leave that out of groups. A log_likelihood "
             "needs row_log_likelihood, and sample_stats need draws that have statistics."
         )
     per_row = {name for name, site in (unobserved | observed).items() if is_per_row(site)}
     per_row |= {"x"} | {name for name, values in draws.stats.items() if values.dim() > 2}
-    return _tree(found, per_row, labels or Labels(), draws.method)
+    attributes = {"inference_library": "pyro_mmlda", "inference_method": draws.method}
+    return _tree(found, per_row, labels, attributes | dict(plan.notes))
 
 
 def _check_draws(draws: Draws, sites: Sites) -> None:
@@ -172,7 +156,9 @@ def _value(site: Any) -> Tensor:
     return torch.where(mask.reshape(mask.shape + (1,) * site["fn"].event_dim), value, torch.nan)
 
 
-def _tree(groups: Mapping[str, Group], per_row: set[str], labels: Labels, method: str) -> Any:
+def _tree(
+    groups: Mapping[str, Group], per_row: set[str], labels: Labels, attributes: dict[str, str]
+) -> Any:
     import arviz
     import xarray
 
@@ -191,9 +177,9 @@ def _tree(groups: Mapping[str, Group], per_row: set[str], labels: Labels, method
             }
             safe = {_safe(dim): along for dim, along in coords.items()}
             arrays[_safe(name)] = xarray.DataArray(values.cpu().numpy(), safe, list(safe))
-        attributes = {"inference_library": "pyro_mmlda", "inference_method": method}
         datasets[group] = xarray.Dataset(arrays, attrs=attributes)
     tree = xarray.DataTree.from_dict(datasets)
+    tree.attrs = attributes
     return arviz.from_datatree(tree) if hasattr(arviz, "from_datatree") else tree
 
 

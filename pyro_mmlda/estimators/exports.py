@@ -1,48 +1,77 @@
 """A topic model's posterior, for ArviZ."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
 from pyro_mmlda.analysis import export
+from pyro_mmlda.analysis.export_plan import Plan
 from pyro_mmlda.analysis.labels import topic_labels
 from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.engines.base import Engine
-from pyro_mmlda.mcmc.sampling import Draws
+from pyro_mmlda.mcmc.sampling import Draws, Sampling
 
 
-def choose_groups(groups: Iterable[str] | None, why_no_loo: str | None) -> list[str]:
-    chosen = export.resolve_groups(groups)
-    if why_no_loo and groups is not None and "log_likelihood" in chosen:
-        raise ValueError(
-            f"A log_likelihood would mislead az.loo here, because {why_no_loo}. "
-            "Use compare(fits, held_out), or score_samples."
-        )
-    return [group for group in chosen if group != "log_likelihood" or not why_no_loo]
+def choose_groups(groups: Iterable[str] | None, why_no_loo: str | None) -> Plan:
+    plan = Plan.of(groups)
+    if not why_no_loo:
+        return plan
+    reason = (
+        f"A log_likelihood would mislead az.loo here, because {why_no_loo}. "
+        "Use compare(fits, held_out), or score_samples."
+    )
+    if plan.groups_are_named and "log_likelihood" in plan.groups:
+        raise ValueError(reason)
+    return plan.without("log_likelihood", reason)
 
 
-def export_rows(
+def export_posterior(
     engine: Engine,
     source: Batcher,
     rows: Any,
-    draw: Callable[[Batch], Draws],
-    n_draws: int,
-    groups: list[str],
+    groups: Iterable[str] | None,
+    n_draws: int | None,
     max_bytes: int,
 ) -> Any:
-    """Make `n_draws` for some rows, unless their export would be too large."""
-    data, model = source.data, engine.model
-    if not len(positions := data.positions(rows)):
+    """The engine's own draws for some rows. Unless `n_draws` is given, they may be fewer."""
+    plan = choose_groups(groups, engine.why_no_loo(source, refitted=False))
+    if not len(positions := source.data.positions(rows)):
         raise ValueError("There are no rows to export.")
-    export.check_size(model, source.take(positions[:1]), len(positions), n_draws, groups, max_bytes)
+    footprint = export.footprint_of(engine.model, source.take(positions[:1]), len(positions))
+    if n_draws is None:
+        usual, n_chains = engine.n_exported_draws(None), engine.n_exported_draws(1)
+        if (affordable := plan.affordable_draws(footprint, usual, max_bytes)) < usual:
+            n_draws = max(1, affordable // n_chains)
+            plan = plan.noting(
+                fewer_draws=f"There are {engine.n_exported_draws(n_draws)} draws in place of "
+                f"{usual}, to stay within max_bytes={max_bytes}. For more, pass n_draws."
+            )
+    plan = plan.within(footprint, engine.n_exported_draws(n_draws), max_bytes)
     # The rows keep their places in X, but are all that the model is to explain.
     batch = replace(source.take(positions), n_total=len(positions))
-    draws = draw(batch)
-    scores = engine.row_log_likelihood(draws, batch) if "log_likelihood" in groups else None
-    index = (pd.RangeIndex(len(data)) if data.index is None else data.index)[positions]
-    labels = topic_labels(model.structure, engine.schema, index)
-    return export.to_arviz(
-        model, batch, draws, groups, labels=labels, row_log_likelihood=scores, max_bytes=max_bytes
-    )
+    draws = engine.posterior(batch, n_draws, with_stats="sample_stats" in plan.groups)
+    return _labelled(engine, source, batch, draws, plan)
+
+
+def export_nuts(
+    engine: Engine,
+    source: Batcher,
+    sampling: Sampling,
+    groups: Iterable[str] | None,
+    max_bytes: int,
+) -> Any:
+    """Run NUTS, unless its export would be too large."""
+    plan = choose_groups(groups, engine.why_no_loo(source, refitted=True))
+    footprint = export.footprint_of(engine.model, source.take(slice(0, 1)), len(source))
+    plan = plan.within(footprint, sampling.chains * sampling.draws, max_bytes)
+    return _labelled(engine, source, source.whole(), engine.nuts(source, sampling), plan)
+
+
+def _labelled(engine: Engine, source: Batcher, batch: Batch, draws: Draws, plan: Plan) -> Any:
+    data, model = source.data, engine.model
+    scores = engine.row_log_likelihood(draws, batch) if "log_likelihood" in plan.groups else None
+    index = pd.RangeIndex(len(data)) if data.index is None else data.index
+    labels = topic_labels(model.structure, engine.schema, index[batch.rows.numpy(force=True)])
+    return export.export(model, batch, draws, plan, labels, scores)

@@ -4,7 +4,6 @@ import copy
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from pyro_mmlda.analysis.export import MAX_BYTES
+from pyro_mmlda.analysis.export_plan import MAX_BYTES
 from pyro_mmlda.analysis.summary import summarize
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.checks import check_name, positive_integer
@@ -22,7 +21,7 @@ from pyro_mmlda.data.matrices import Array, row_totals
 from pyro_mmlda.data.structure import TOPICS, Structure
 from pyro_mmlda.estimators.base import reads_fit
 from pyro_mmlda.estimators.components import Components
-from pyro_mmlda.estimators.exports import choose_groups, export_rows
+from pyro_mmlda.estimators.exports import export_nuts, export_posterior
 from pyro_mmlda.estimators.topic_fit import TopicFit
 from pyro_mmlda.mcmc.sampling import Sampling
 from pyro_mmlda.models import sites
@@ -193,17 +192,14 @@ class TopicEstimator(TopicFit):
     ) -> Any:
         """The posterior for `X`, or for some `rows` of it, with at most `n_draws` in a chain.
 
-        By default it has every group that is valid. It has a log_likelihood only where `az.loo`
-        may be used on it; asking for one elsewhere raises with the reason.
+        By default it has every group that is valid and has room within `max_bytes`, and its
+        attributes say what was left out and why. What is asked for by name is given or refused.
+        It has a log_likelihood only where `az.loo` may be used on it.
         """
-        source, engine = self._batcher(self._check(X)), self.modules_
-        chosen = choose_groups(groups, engine.why_no_loo(source, refitted=False))
-        total = engine.n_exported_draws(
-            None if n_draws is None else positive_integer("n_draws", n_draws)
-        )
-        draw = partial(engine.posterior, n_draws=n_draws, with_stats="sample_stats" in chosen)
+        source = self._batcher(self._check(X))
+        n_draws = None if n_draws is None else positive_integer("n_draws", n_draws)
         with self._isolated_draws():
-            return export_rows(engine, source, rows, draw, total, chosen, max_bytes)
+            return export_posterior(self.modules_, source, rows, groups, n_draws, max_bytes)
 
     @reads_fit
     def nuts(
@@ -215,12 +211,10 @@ class TopicEstimator(TopicFit):
         max_bytes: int = MAX_BYTES,
     ) -> Any:
         """Run NUTS over every latent site, starting from this fit. Returns as `to_arviz` does."""
-        source, engine = self._batcher(self._check(X)), self.modules_
+        source = self._batcher(self._check(X))
         sampling.check_for_nuts()
-        chosen = choose_groups(groups, engine.why_no_loo(source, refitted=True))
-        draw, total = lambda _: engine.nuts(source, sampling), sampling.chains * sampling.draws
         with self._isolated_draws():
-            return export_rows(engine, source, slice(None), draw, total, chosen, max_bytes)
+            return export_nuts(self.modules_, source, sampling, groups, max_bytes)
 
     @property
     @reads_fit
