@@ -12,6 +12,7 @@ from torch import nn
 from pyro_mmlda.data import processes
 from pyro_mmlda.data.covariates import Covariates
 from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.data.multimodal import as_multimodal
 from pyro_mmlda.data.sample import check_same_everywhere
 from pyro_mmlda.data.structure import Concept
 from pyro_mmlda.data.weights import WeightsOption
@@ -107,10 +108,12 @@ class DeepMMLDA(TopicEstimator):
             if name != "training" and value != self.fitted_parameters_[name]:
                 raise ValueError(f"partial_fit cannot follow a change of {name}. Call fit.")
         with isolated(resolve_seed([self.seed_, self.n_rows_]), self.device_), self._stoppable():
-            check_same_everywhere(data := self._further_rows(X))
+            given = as_multimodal(X)
+            check_same_everywhere(data := self._further_rows(given))
             new = copy.copy(self)
             new._hold(copy.deepcopy(self.modules_))
             new.n_rows_ += len(data)
+            new.row_totals_ = self._row_totals_with(given)
             earlier = {name: self._rows_behind(name) for name in self.structure_.widths}
             share, rows = len(data) / new.n_rows_, self._batcher(data)
             records = self._fitter().learn_more(new.modules_, rows, earlier, share, self.history_)

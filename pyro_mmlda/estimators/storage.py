@@ -14,6 +14,7 @@ from pyro_mmlda.data.covariates import Covariates, Encoding
 from pyro_mmlda.data.outliers import Usual, UsualCounts, UsualCovariate, UsualReals
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import Concept, Structure
+from pyro_mmlda.data.totals import RowTotals
 from pyro_mmlda.data.weights import TokensPerRow, Weights
 from pyro_mmlda.estimators.migration import from_format_1
 from pyro_mmlda.growth.controller import Growth
@@ -33,6 +34,7 @@ _RECORDS = {
         Encoding,
         Growth,
         Priors,
+        RowTotals,
         Sampling,
         Schema,
         Structure,

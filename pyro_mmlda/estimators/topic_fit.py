@@ -18,6 +18,7 @@ from pyro_mmlda.data.outliers import Usual
 from pyro_mmlda.data.schema import Schema, check_single_precision
 from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.data.structure import Structure
+from pyro_mmlda.data.totals import RowTotals
 from pyro_mmlda.data.weights import Weights, WeightsOption, observed_lengths
 from pyro_mmlda.engines.base import Engine, Fitter, Problem
 from pyro_mmlda.estimators.base import Estimator
@@ -31,7 +32,7 @@ class TopicFit(Estimator):
     _facts = (
         *Estimator._facts,
         *("structure_", "priors_", "weighting_", "usual_", "row_lengths_", "n_rows_"),
-        *("category_sizes_", "engine_facts_"),
+        *("row_totals_", "category_sizes_", "engine_facts_"),
     )
     concepts: Any
     likelihoods: LikelihoodsOption
@@ -42,6 +43,8 @@ class TopicFit(Estimator):
     weighting_: Weights
     usual_: Usual
     row_lengths_: dict[str, float]
+    row_totals_: dict[str, RowTotals]
+    """For each modality of tokens, so that `compare` can score its whole rows."""
     n_rows_: int
     category_sizes_: dict[str, Array]
     """For each concept, the number of training rows in each category."""
@@ -110,7 +113,8 @@ class TopicFit(Estimator):
         likelihoods = resolve_likelihoods(self.likelihoods, kinds)
         taking_holes = [name for name, likelihood in likelihoods.items() if likelihood.takes_holes]
         self.schema_ = Schema.of(data, kinds, covariates, taking_holes)
-        data = self.schema_.check_training(data)
+        given, data = data, self.schema_.check_training(data)
+        self.row_totals_ = {m: RowTotals.of(m, given) for m in kinds if kinds[m] == "tokens"}
         self.n_rows_ = len(data)
         # Without weights the user asks for the exact posterior, wild rows and all.
         self.usual_ = Usual({}) if self.weights is None else Usual.of(data, self.schema_)
@@ -155,6 +159,12 @@ class TopicFit(Estimator):
         data = self.usual_.tame(data, self.n_rows_ + len(data))
         check_single_precision(data, self.schema_, training=False)
         return data
+
+    def _row_totals_with(self, given: MultimodalData) -> dict[str, RowTotals]:
+        return {
+            name: earlier.joined(RowTotals.of(name, given)) if name in given.matrices else earlier
+            for name, earlier in self.row_totals_.items()
+        }
 
     def _batcher(self, data: MultimodalData) -> Batcher:
         dtype = self.model_.origin.dtype if hasattr(self, "modules_") else torch.float32
