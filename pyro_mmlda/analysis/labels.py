@@ -27,8 +27,14 @@ def topic_labels(structure: Structure, schema: Schema, rows: pd.Index) -> Labels
         dims[sites.means(modality)] = [category, feature]
         factor_columns = [f"factor_{modality}"] * (structure.widths[modality] <= WIDEST_FULL)
         dims[sites.scales(modality)] = [category, feature, *factor_columns]
+        for name in schema.covariates.content.get(modality, ()):
+            dims[sites.effect(name, modality)] = [f"column_{name}", feature]
         if modality in schema.columns:
             coords[feature] = _distinct(pd.Index(schema.columns[modality]))
+    for name in schema.covariates.prevalence:
+        dims[sites.effect(name, None)] = [f"column_{name}", names[structure.top]]
+    for name, encoding in schema.encodings.items():
+        coords[f"column_{name}"] = _distinct(pd.Index(encoding.names()))
     return Labels(dims, coords)
 
 

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 NARROW = 96
 """Up to this many features, dense arithmetic is quicker than following the non-zeros."""
+_FULL_SHARE = 0.2
+"""So it is above this share of non-zeros, where the dense form is no larger either."""
 
 
 class ColumnIndex(NamedTuple):
@@ -69,7 +71,9 @@ class SparseRows:
         shifts = (self.row_offsets[rows] - offsets[:-1]).repeat_interleave(lengths)
         places = shifts + torch.arange(len(shifts), device=rows.device)
         chosen = SparseRows(self.values[places], offsets, self.columns[places], self.width)
-        chosen.kept.update({name: x[rows] for name, x in self.kept.items() if isinstance(x, Tensor)})
+        chosen.kept.update(
+            {name: x[rows] for name, x in self.kept.items() if isinstance(x, Tensor)}
+        )
         return chosen
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "SparseRows":
@@ -95,7 +99,8 @@ class SparseRows:
 
     def quickest(self) -> "SparseRows | Tensor":
         """The form in which products with these rows are quickest."""
-        return self.keep("dense", SparseRows.to_dense) if self.width <= NARROW else self
+        is_full = len(self.values) > _FULL_SHARE * self.shape.numel()
+        return self.keep("dense", SparseRows.to_dense) if self.width <= NARROW or is_full else self
 
     def entry_rows(self) -> Tensor:
         """The row of each of `values`."""

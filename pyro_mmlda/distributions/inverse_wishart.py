@@ -7,9 +7,9 @@ import math
 from typing import Any, ClassVar
 
 import torch
-from pyro.distributions import Chi2, TorchDistribution, constraints
+from pyro.distributions import Chi2, Gamma, TorchDistribution, TransformedDistribution, constraints
 from torch import Tensor
-from torch.distributions import Transform, biject_to, transform_to
+from torch.distributions import PowerTransform, Transform, biject_to, transform_to
 
 
 class _CholeskyFactor(constraints.Constraint):
@@ -88,6 +88,16 @@ class InverseWishartFactor(TorchDistribution):
         """A draw by Bartlett's decomposition, from the random numbers of any generator."""
         root = standard_normals.tril(-1) + torch.diag_embed(chi_squares.sqrt())
         return torch.linalg.solve_triangular(root, self.scale_factor, upper=False, left=False)
+
+
+def scale_prior(factors: Tensor, n_rows: int) -> TorchDistribution:
+    """Over all categories' Cholesky factors or deviations, as if so many rows had these."""
+    if factors.dim() == 3:
+        freedom = factors.new_tensor(n_rows + factors.shape[-1] + 1)
+        return InverseWishartFactor(freedom, factors * n_rows**0.5).to_event(1)
+    precisions = Gamma(n_rows / 2 + 1, n_rows * factors.square() / 2)
+    to_deviations = PowerTransform(factors.new_tensor(-0.5))
+    return TransformedDistribution(precisions, [to_deviations]).to_event(2)
 
 
 def _diagonal(matrices: Tensor) -> Tensor:

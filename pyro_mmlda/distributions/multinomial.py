@@ -10,7 +10,14 @@ from torch import Tensor
 
 from pyro_mmlda.data.batch import Values
 from pyro_mmlda.data.sparse_rows import SparseRows
-from pyro_mmlda.kernels.sparse import SMALLEST_PROBABILITY, grams, products_at, matmul, mixture_log_kernel, row_sums
+from pyro_mmlda.kernels.sparse import (
+    SMALLEST_PROBABILITY,
+    grams,
+    matmul,
+    mixture_log_kernel,
+    products_at,
+    row_sums,
+)
 
 _LEAST_ROOT = 1e-14
 """Keeps a count divided by the square of its probability finite in float32."""

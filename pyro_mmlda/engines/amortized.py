@@ -1,5 +1,6 @@
 """Deep-mMLDA and RSB-mMLDA once they are fitted: a model and its amortized guide."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -14,29 +15,35 @@ from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.sample import fingerprint
 from pyro_mmlda.data.schema import Schema
-from pyro_mmlda.engines.base import Engine
+from pyro_mmlda.engines.base import Engine, why_tempered
 from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.guides.encoders import UserEncoder
 from pyro_mmlda.mcmc.nuts import run_precise_nuts
 from pyro_mmlda.mcmc.sampling import Draws, Sampling
+from pyro_mmlda.models.bayesian import BayesianModel
 from pyro_mmlda.models.calls import calling, rows_plate
 from pyro_mmlda.models.deep import DeepModel
 from pyro_mmlda.models.effects import PrevalenceEffects
 from pyro_mmlda.models.graph import Proportions
-from pyro_mmlda.models.likelihoods import BUILT_IN, Mixture
+from pyro_mmlda.models.likelihoods import Mixture
 from pyro_mmlda.models.registered import Registered
 from pyro_mmlda.models.traces import Program, Sites, is_per_row, trace_sites
-from pyro_mmlda.posterior import importance
-from pyro_mmlda.posterior.guide_draws import draw_from_guide, pareto_k
+from pyro_mmlda.posterior.guide_draws import draw_from_guide, pareto_k, row_log_likelihood
+from pyro_mmlda.posterior.information import Experience
 from pyro_mmlda.posterior.proportions import SharedNoise, draw_proportions, proportions_from
+from pyro_mmlda.posterior.row_chains import draws_given
+from pyro_mmlda.posterior.row_density import RowDensity, Tensors
+from pyro_mmlda.posterior.rows import RowPosteriors
+from pyro_mmlda.posterior.shared import SharedPosterior
 from pyro_mmlda.runtime.isolation import isolated, seeded
 
-_N_DRAWS = 32
+_N_DRAWS, _N_PROPOSALS = 32, 96
 _N_EXPORTED_DRAWS = 200
 
 
 class AmortizedEngine(Engine):
     model: DeepModel
+    nuts_shares = False
 
     def __init__(self, schema: Schema, guide: DeepGuide) -> None:
         super().__init__(schema, guide.model, {})
@@ -65,8 +72,7 @@ class AmortizedEngine(Engine):
 
     def is_built_in(self) -> bool:
         """Whether every step is known to take the same path."""
-        likelihoods = {type(likelihood) for _, likelihood in self.model.likelihoods.items()}
-        return self._infers_without_pyro() and likelihoods <= set(BUILT_IN.values())
+        return self._infers_without_pyro() and self.model.is_built_in()
 
     def dense_width(self) -> int:
         return sum(
@@ -85,14 +91,19 @@ class AmortizedEngine(Engine):
             return proportions_from(self.model, self.guide, batch)
 
     def draws(self, batch: Batch, thorough: bool = False) -> Proportions:
+        if thorough:
+            means = [rows.mean_proportions(_N_DRAWS) for rows in self._refined(batch)]
+            return Proportions(
+                {node: torch.cat([x[node] for x in means])[None] for node in means[0]}
+            )
         model, guide = self._programs_for(batch)
-        if not thorough:
-            return draw_proportions(model, guide, batch, _N_DRAWS, at_once=not guide.follows)
-        refined = importance.refine(model, guide, batch)
-        return Proportions.stack([proportions_from(model, refined, batch) for _ in range(_N_DRAWS)])
+        return draw_proportions(model, guide, batch, _N_DRAWS, at_once=not guide.follows)
 
     def log_evidence(self, batch: Batch) -> Tensor:
-        return importance.log_evidence(*self._programs_for(batch), batch)
+        n_draws = _N_PROPOSALS * (1 if self.model.is_built_in() else 2)
+        shared = [self.draw_shared() for _ in range(n_draws)] if self._shared_means() else []
+        parts = self._refined(batch.unweighted())
+        return torch.cat([rows.proposals(n_draws).log_evidence(shared) for rows in parts])
 
     def pareto_k(self, batch: Batch) -> Tensor:
         return pareto_k(*self._programs_for(batch), batch)
@@ -117,18 +128,37 @@ class AmortizedEngine(Engine):
     def n_exported_draws(self, n_draws: int | None) -> int:
         return n_draws or _N_EXPORTED_DRAWS
 
-    def posterior(self, batch: Batch, n_draws: int | None, with_stats: bool) -> Draws:
-        draws = draw_from_guide(*self._programs_for(batch), batch, self.n_exported_draws(n_draws))
+    def exported_model(self, shared: bool) -> Program:
+        return BayesianModel(self.model) if shared else self.model
+
+    @torch.no_grad()
+    def posterior(
+        self, batch: Batch, n_draws: int | None, with_stats: bool, experience: Experience
+    ) -> Draws:
+        guide, device = self._shared_posterior(experience), batch.rows.device
+        shared = [
+            {name: x.to(device) for name, x in (guide.draw() | self.draw_shared()).items()}
+            for _ in range(self.n_exported_draws(n_draws))
+        ]
+        draws = draws_given(shared, self._refined(batch))
         if with_stats:
-            # Not in the log_likelihood group: with point estimates, az.loo would only see the fit.
-            runs = (poutine.condition(self.model, draw) for draw in draws.each(batch.rows.device))
-            rows = [importance.row_log_likelihood(run, batch, draws.latents) for run in runs]
+            # Not in the log_likelihood group, since az.loo needs the row's latents integrated out.
+            model = BayesianModel(self.model)
+            runs = (poutine.condition(model, draw) for draw in draws.each(device))
+            rows = [row_log_likelihood(run, batch, draws.latents) for run in runs]
             draws.stats["conditional_log_likelihood"] = torch.stack(rows)[None]
         return draws
 
-    def nuts(self, rows: Batcher, sampling: Sampling) -> Draws:
-        starts = self.posterior(rows.whole(), sampling.chains, False).each(rows.device)
+    def nuts(self, rows: Batcher, sampling: Sampling, shared: bool) -> Draws:
+        batch = rows.whole()
+        starts = draw_from_guide(*self._programs_for(batch), batch, sampling.chains).each(
+            rows.device
+        )
         precise, fitted = self.precise(), {}
+        if shared:
+            model = BayesianModel(precise.model)
+            starts = [start | model.estimates() for start in starts]
+            return run_precise_nuts(model, rows, sampling, starts)
         if self.guide.follows and fingerprint(rows.data) != self.facts.get("fingerprint"):
             # New rows add to what training has learnt of the shared latents.
             found = precise._shared_sites(precise.empty_rows(2))
@@ -136,10 +166,48 @@ class AmortizedEngine(Engine):
         return run_precise_nuts(precise.model, rows, sampling, starts, fitted)
 
     def why_no_loo(self, rows: Batcher, refitted: bool) -> str | None:
-        return "the decoders are point estimates, so LOO would repeat the training fit"
+        if not refitted:
+            return (
+                "the decoders are point estimates, or only approximate draws about those; "
+                "nuts(X, shared=True) gives exact ones"
+            )
+        if BayesianModel(self.model).has_users_parameters():
+            return "the parameters of your own code are point estimates"
+        return why_tempered(rows)
+
+    @torch.no_grad()
+    def row_log_likelihood(self, draws: Draws, batch: Batch) -> Tensor:
+        of_rows, found = set(self.guided_numbers(batch)), []
+        for draw in draws.each(batch.rows.device):
+            shared = {name: value for name, value in draw.items() if name not in of_rows}
+            parts = self._refined(batch, shared)
+            found.append(torch.cat([rows.proposals(_N_PROPOSALS).log_evidence() for rows in parts]))
+        return torch.stack(found).unflatten(0, draws.shape)
 
     def stock_programs(self) -> tuple[Program, Program]:
         return Registered("model", self.model), Registered("guide", self.guide)
+
+    def _refined(self, batch: Batch, shared: Tensors | None = None) -> Iterator[RowPosteriors]:
+        """The rows' posteriors, by default with what they share at its estimates."""
+        shared = self._shared_means() if shared is None else shared
+        return RowPosteriors.in_turns(self.model, batch, self.guided_numbers(batch), shared)
+
+    @torch.no_grad()
+    def guided_numbers(self, batch: Batch) -> Tensors:
+        with SharedNoise():
+            return RowDensity.numbers_of(trace_sites(self.model, self.guide, batch)[0])
+
+    @torch.no_grad()
+    def _shared_means(self) -> Tensors:
+        with SharedNoise():
+            return self.draw_shared()
+
+    def _shared_posterior(self, experience: Experience) -> SharedPosterior:
+        engine = copy.deepcopy(self).cpu()
+        kinds = {concept: choices["kind"].value for concept, choices in self.facts["start"].items()}
+        parts = [concept for concept, kind in kinds.items() if kind == "parts"]
+        bayesian, shared = BayesianModel(engine.model), engine._shared_means()
+        return SharedPosterior(bayesian, parts, engine.blank_batch, shared, experience)
 
     def _shared_sites(self, batch: Batch) -> Sites:
         """The guide's. The model runs too, since a variant may keep their values in attributes."""

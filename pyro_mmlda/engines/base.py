@@ -16,6 +16,7 @@ from pyro_mmlda.mcmc.sampling import Draws, Sampling
 from pyro_mmlda.models.graph import Proportions
 from pyro_mmlda.models.priors import Concentrations, Priors
 from pyro_mmlda.models.traces import Program
+from pyro_mmlda.posterior.information import Experience
 from pyro_mmlda.svi.loop import Checkpoint
 from pyro_mmlda.svi.training import Record
 
@@ -50,10 +51,19 @@ class Fitter(Protocol):
         """An engine of the right shapes, ready to load a state."""
 
 
+def why_tempered(rows: Batcher) -> str | None:
+    weights = rows.weights
+    if weights and (weights.row_lengths or set(weights.multipliers.values()) != {1.0}):
+        return "the modality weights temper the posterior; fit with weights=None"
+    return None
+
+
 class Engine(nn.Module):
     """A fitted model, and how to infer with it. Only `proportions` runs outside isolation."""
 
     model: Any
+    nuts_shares: ClassVar[bool] = True
+    """Whether NUTS samples the sites that rows share, unless the user says otherwise."""
 
     def __init__(self, schema: Schema, model: nn.Module, facts: dict[str, Any]) -> None:
         """`facts` are the plain values that must be saved beside the tensors."""
@@ -82,10 +92,16 @@ class Engine(nn.Module):
         """The number of draws, over all chains, that `posterior` will give."""
         raise NotImplementedError
 
-    def posterior(self, batch: Batch, n_draws: int | None, with_stats: bool) -> Draws:
+    def exported_model(self, shared: bool) -> Program:
+        """The program whose sites the draws are of, with or without those that rows share."""
+        return self.model
+
+    def posterior(
+        self, batch: Batch, n_draws: int | None, with_stats: bool, experience: Experience
+    ) -> Draws:
         raise NotImplementedError
 
-    def nuts(self, rows: Batcher, sampling: Sampling) -> Draws:
+    def nuts(self, rows: Batcher, sampling: Sampling, shared: bool) -> Draws:
         raise NotImplementedError
 
     def why_no_loo(self, rows: Batcher, refitted: bool) -> str | None:

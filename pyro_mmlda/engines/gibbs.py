@@ -16,7 +16,7 @@ from pyro_mmlda.data.checks import refuse_unused
 from pyro_mmlda.data.matrices import row_totals
 from pyro_mmlda.data.schema import Kind, Schema
 from pyro_mmlda.data.structure import TOPICS, Structure
-from pyro_mmlda.engines.base import Engine, Problem
+from pyro_mmlda.engines.base import Engine, Problem, why_tempered
 from pyro_mmlda.mcmc.chains import FIT, run_chains
 from pyro_mmlda.mcmc.matching import match_draws, renumber
 from pyro_mmlda.mcmc.nuts import run_precise_nuts
@@ -31,6 +31,7 @@ from pyro_mmlda.models.named import NamedTensors
 from pyro_mmlda.models.priors import Concentrations, Priors, refuse_beta_of_reals
 from pyro_mmlda.models.traces import Program
 from pyro_mmlda.posterior import fold_in
+from pyro_mmlda.posterior.information import Experience
 from pyro_mmlda.runtime.isolation import torch_generator
 from pyro_mmlda.start.choices import stated_kinds
 from pyro_mmlda.start.memberships import Start, link_frequencies
@@ -75,10 +76,18 @@ class GibbsEngine(Engine):
         n_chains, n_each = self.stored_draws().thinned(n_draws).shape
         return n_chains * n_each
 
-    def posterior(self, batch: Batch, n_draws: int | None, with_stats: bool) -> Draws:
+    def posterior(
+        self,
+        batch: Batch,
+        n_draws: int | None,
+        with_stats: bool,
+        experience: Experience | None = None,
+    ) -> Draws:
         return fold_in.add_theta(self.model, self.stored_draws().thinned(n_draws), batch)
 
-    def nuts(self, rows: Batcher, sampling: Sampling) -> Draws:
+    def nuts(self, rows: Batcher, sampling: Sampling, shared: bool) -> Draws:
+        if not shared:
+            raise ValueError("NUTS always samples a Gibbs fit's psi and phi. Leave shared out.")
         # Gibbs draws lie at the simplex's very edge, where NUTS's coordinates lose all precision.
         starts = self.posterior(rows.whole(), 1, False).each()
         for start in starts:
@@ -89,11 +98,11 @@ class GibbsEngine(Engine):
         return draws
 
     def why_no_loo(self, rows: Batcher, refitted: bool) -> str | None:
-        data, weights = rows.data, rows.weights
+        data = rows.data
         if not refitted and data.digest() != self.facts["digest"]:
             return "X is not the data that the chains saw; only weights=None leaves outliers in it"
-        if weights and (weights.row_lengths or set(weights.multipliers.values()) != {1.0}):
-            return "the modality weights temper the posterior; fit with weights=None"
+        if reason := why_tempered(rows):
+            return reason
         counts = (x for name, x in data.matrices.items() if name not in self.model.gaussians)
         fractions = (row_totals(x, lambda values: values % 1) for x in counts)
         if not refitted and any(found.any() for found in fractions):

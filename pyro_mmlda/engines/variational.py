@@ -18,6 +18,7 @@ from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.engines import stages
 from pyro_mmlda.engines.amortized import AmortizedEngine
 from pyro_mmlda.engines.base import Problem
+from pyro_mmlda.engines.polishing import polish_parts
 from pyro_mmlda.engines.settings import Settings
 from pyro_mmlda.engines.sizing import FixedSizes, GrowingSizes
 from pyro_mmlda.growth.controller import Growth
@@ -36,13 +37,12 @@ from pyro_mmlda.models.likelihoods import (
 from pyro_mmlda.models.named import check_encoders
 from pyro_mmlda.models.priors import Concentrations, Priors, refuse_beta_of_reals
 from pyro_mmlda.runtime.isolation import torch_generator
-from pyro_mmlda.start.batch_effects import content_effects
 from pyro_mmlda.start.memberships import Start
 from pyro_mmlda.svi.loop import DEFAULTS, SVILoop
 from pyro_mmlda.svi.training import Record, Training
 
 _MAX_TRAINING_ROWS, _MAX_TRAINING_ENTRIES = 16_384, 2_000_000
-_PRETRAINING_STEPS, _PARTIAL_STEPS = 20, 30
+_PRETRAINING_STEPS, _ADAPTING_STEPS, _PARTIAL_STEPS = 20, 40, 30
 _HIDING = 0.1
 _VARIANT_STOPPING = {"patience": 50, "tolerance": 0.02}
 """Effects on prevalence, and what a variant adds, are not at the start and gain little a step."""
@@ -98,6 +98,14 @@ class VariationalFitter:
                 sizing.add_topics(engine, start, members, (loop, epochs))
             loop.converge(epochs, held_out)
             sizing.finish(engine, start, (loop, epochs))
+        # Set lengths, validation rows and a request to stop each say where training is to end.
+        is_open_ended = training.early_stopping and held_out is None and not loop.stopped
+        if is_open_ended and polish_parts(engine, start, problem.rows, self.priors):
+            engine.model.requires_grad_(False)
+            loop.run_steps(epochs, _ADAPTING_STEPS, "adapting")
+            engine.model.requires_grad_(True)
+        for effects in engine.model.effects().values():
+            effects.note_design(start.sample.in_order(1024))
         if guide.follows:
             engine.facts["fingerprint"] = fingerprint(problem.rows.data)
         return engine, loop.history
@@ -111,9 +119,7 @@ class VariationalFitter:
             name: Categories.blank(size(name), width, parts.isdisjoint(structure.owners(name)))
             for name, width in widths.items()
         }
-        effects = {
-            m: content_effects(m, schema) for m in widths if schema.covariates.content.get(m)
-        }
+        effects = {m: ContentEffects(m, schema) for m in widths if schema.covariates.content.get(m)}
         engine = self._create(schema, structure, priors, categories, effects)
         engine.facts = facts
         _hold_classes(engine)

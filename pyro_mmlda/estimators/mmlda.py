@@ -85,8 +85,10 @@ class DeepMMLDA(TopicEstimator):
         Those of content are under `(covariate, modality)`, as (columns, features).
         """
         self._check_fitted()
-        effects = self.model_.effects_per_unit()
-        return {key: x.numpy(force=True).astype(float) for key, x in effects.items()}
+        return {
+            name if modality is None else (name, modality): x.numpy(force=True).astype(float)
+            for (name, modality), x in self.model_.effects_per_unit().items()
+        }
 
     @property
     def covariate_columns_(self) -> dict[str, list[str]]:
@@ -113,6 +115,8 @@ class DeepMMLDA(TopicEstimator):
             new = copy.copy(self)
             new._hold(copy.deepcopy(self.modules_))
             new.n_rows_ += len(data)
+            counted = {name: int(seen.sum()) for name, seen in data.observed.items()}
+            new.n_observed_ = {m: n + counted.get(m, 0) for m, n in self.n_observed_.items()}
             new.row_totals_ = self._row_totals_with(given)
             earlier = {name: self._rows_behind(name) for name in self.structure_.widths}
             share, rows = len(data) / new.n_rows_, self._batcher(data)

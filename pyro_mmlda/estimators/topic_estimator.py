@@ -26,6 +26,7 @@ from pyro_mmlda.estimators.topic_fit import TopicFit
 from pyro_mmlda.mcmc.sampling import Sampling
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.traces import Program
+from pyro_mmlda.posterior.information import Experience
 
 _MAX_FLOAT32_TOKENS = 1e5
 """A log-likelihood is the small difference of two terms that grow with a row's length."""
@@ -199,7 +200,8 @@ class TopicEstimator(TopicFit):
         source = self._batcher(self._check(X))
         n_draws = None if n_draws is None else positive_integer("n_draws", n_draws)
         with self._isolated_draws():
-            return export_posterior(self.modules_, source, rows, groups, n_draws, max_bytes)
+            seen = Experience(self.n_rows_, self.n_observed_, self.row_lengths_, self.weights_)
+            return export_posterior(self.modules_, seen, source, rows, groups, n_draws, max_bytes)
 
     @reads_fit
     def nuts(
@@ -207,14 +209,20 @@ class TopicEstimator(TopicFit):
         X: Any,
         sampling: Sampling = Sampling(),
         *,
+        shared: bool | None = None,
         groups: Iterable[str] | None = None,
         max_bytes: int = MAX_BYTES,
     ) -> Any:
-        """Run NUTS over every latent site, starting from this fit. Returns as `to_arviz` does."""
+        """Run NUTS over the latent sites, starting from this fit. Returns as `to_arviz` does.
+
+        With `shared`, it samples the decoders, links and effects too, from `X` and their priors
+        alone. By default it does so for a Gibbs fit, and holds those of an SVI fit fixed.
+        """
         source = self._batcher(self._check(X))
         sampling.check_for_nuts()
+        shared = self.modules_.nuts_shares if shared is None else shared
         with self._isolated_draws():
-            return export_nuts(self.modules_, source, sampling, groups, max_bytes)
+            return export_nuts(self.modules_, source, sampling, shared, groups, max_bytes)
 
     @property
     @reads_fit

@@ -32,7 +32,7 @@ class TopicFit(Estimator):
     _facts = (
         *Estimator._facts,
         *("structure_", "priors_", "weighting_", "usual_", "row_lengths_", "n_rows_"),
-        *("row_totals_", "category_sizes_", "engine_facts_"),
+        *("n_observed_", "row_totals_", "category_sizes_", "engine_facts_"),
     )
     concepts: Any
     likelihoods: LikelihoodsOption
@@ -46,6 +46,8 @@ class TopicFit(Estimator):
     row_totals_: dict[str, RowTotals]
     """For each modality of tokens, so that `compare` can score its whole rows."""
     n_rows_: int
+    n_observed_: dict[str, int]
+    """The training rows that had each modality."""
     category_sizes_: dict[str, Array]
     """For each concept, the number of training rows in each category."""
     engine_facts_: dict[str, Any]
@@ -116,6 +118,7 @@ class TopicFit(Estimator):
         given, data = data, self.schema_.check_training(data)
         self.row_totals_ = {m: RowTotals.of(m, given) for m in kinds if kinds[m] == "tokens"}
         self.n_rows_ = len(data)
+        self.n_observed_ = {name: int(seen.sum()) for name, seen in data.observed.items()}
         # Without weights the user asks for the exact posterior, wild rows and all.
         self.usual_ = Usual({}) if self.weights is None else Usual.of(data, self.schema_)
         data = self.usual_.tame(data, len(data))

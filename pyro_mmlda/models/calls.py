@@ -36,6 +36,12 @@ def calling(batch: Batch, shared: Mapping[str, Tensor] | None = None) -> Iterato
         current_call.reset(token)
 
 
+def drawn(site: str) -> Tensor | None:
+    """The value of a shared site in the present call, unless that goes by point estimates."""
+    call = current_call.get(None)
+    return None if call is None else call.shared.get(site)
+
+
 def rows_plate(batch: Batch) -> pyro.plate:
     """The plate over rows, which scales a minibatch up. One call may enter it several times."""
     call = current_call.get(None)

@@ -13,7 +13,7 @@ from pyro_mmlda.distributions.normal import DiagonalNormal, shifted
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.effects import Effects, PrevalenceEffects
 from pyro_mmlda.models.graph import NodePriors, TopicModel
-from pyro_mmlda.models.likelihoods import Likelihood
+from pyro_mmlda.models.likelihoods import BUILT_IN, Likelihood
 from pyro_mmlda.models.links import SoftmaxLink
 from pyro_mmlda.models.priors import Concentrations
 
@@ -42,6 +42,11 @@ class DeepModel(TopicModel):
     def topics(self) -> Any:
         """The link of the top node, once there is one."""
         return self.nodes.get(self.structure.top)
+
+    def is_built_in(self) -> bool:
+        """Whether none of it is the user's code, so that its form is known."""
+        kinds = {type(likelihood) for _, likelihood in self.likelihoods.items()}
+        return type(self) is DeepModel and kinds <= set(BUILT_IN.values())
 
     def topic_prior(self) -> TorchDistribution:
         """The prior of the top node's latent."""
@@ -74,24 +79,21 @@ class DeepModel(TopicModel):
         return priors
 
     def parameter_prior(self) -> None:
+        """The ELBO's term for the sites of a `BayesianModel`, under a point mass on each."""
         terms = [likelihood.log_prior() for _, likelihood in self.likelihoods.items()]
-        terms += [effects.log_prior() for effects in self._effects().values()]
+        terms += [effects.log_prior() for effects in self.effects().values()]
         if present := [term for term in terms if term is not None]:
             pyro.factor(sites.PARAMETER_PRIOR, torch.stack(present).sum())
 
-    @torch.no_grad()
-    def effects_per_unit(self) -> dict[Any, Tensor]:
-        """By covariate for prevalence, and by (covariate, modality) for content."""
-        found: dict[Any, Tensor] = {}
-        for modality, effects in self._effects().items():
-            for name, slopes in effects.per_unit().items():
-                if modality is None:
-                    found[name] = self.topics.logit_shifts(slopes)
-                else:
-                    found[name, modality] = slopes
-        return found
+    def effects_per_unit(self) -> dict[tuple[str, str | None], Tensor]:
+        """By covariate and modality, which is None for prevalence."""
+        return {
+            (name, modality): self.topics.logit_shifts(slopes) if modality is None else slopes
+            for modality, effects in self.effects().items()
+            for name, slopes in effects.per_unit().items()
+        }
 
-    def _effects(self) -> dict[str | None, Effects]:
+    def effects(self) -> dict[str | None, Effects]:
         """Those on each modality and, under None, those on none of them but on prevalence."""
         found = {name: likelihood.content_effects for name, likelihood in self.likelihoods.items()}
         pairs = [(None, self.prevalence_effects), *found.items()]

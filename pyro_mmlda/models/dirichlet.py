@@ -120,15 +120,6 @@ class DirichletModel(TopicModel):
         """The latent sites whose values are not proportions."""
         return {site(name) for name in self.gaussians for site in (sites.means, sites.scales)}
 
-    def reach(self, drawn: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """For each node, the matrix that takes the top node's proportions to its own."""
-        structure, like = self.structure, drawn[next(iter(self.concentrations))]
-        identity = torch.eye(structure.sizes[structure.top]).to(like)
-        reach = {structure.top: identity.expand(*like.shape[:-2], -1, -1)}
-        for node in list(structure.sizes)[1:]:
-            reach[node] = reach[structure.parents[node]] @ drawn[sites.links(node)]
-        return reach
-
     def features(self, drawn: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """For each modality, the matrix that takes them to probabilities or means: psi phi."""
         phi = {
@@ -137,7 +128,4 @@ class DirichletModel(TopicModel):
             else drawn[sites.components(m)]
             for m in self.structure.widths
         }
-        if not self.structure.parents:
-            return phi
-        reach = self.reach(drawn)
-        return {name: self.mix(name, reach) @ matrix for name, matrix in phi.items()}
+        return self.from_top(phi, drawn)

@@ -126,6 +126,17 @@ class TopicModel(Part):
         owners = [proportions[concept] for concept in self.structure.owners(modality)]
         return owners[0] if len(owners) == 1 else torch.cat(owners, -1) / len(owners)
 
+    def from_top(self, phi: Mapping[str, Tensor], drawn: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Some modalities' components, times every psi on the way to them from the top node."""
+        structure, like = self.structure, next(iter(phi.values()), self.origin)
+        if not structure.parents:
+            return dict(phi)
+        identity = torch.eye(structure.sizes[structure.top]).to(like)
+        reach = {structure.top: identity.expand(*like.shape[:-2], -1, -1)}
+        for node in list(structure.sizes)[1:]:
+            reach[node] = reach[structure.parents[node]] @ drawn[sites.links(node)]
+        return {name: self.mix(name, reach) @ matrix for name, matrix in phi.items()}
+
 
 def observe(modality: str, likelihood: TorchDistribution, batch: Batch) -> None:
     """Score a modality's observed rows with their weights, or draw it if it has no values."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.distributions import DiagonalNormal
 from pyro_mmlda.models import sites
+from pyro_mmlda.models.calls import drawn
 from pyro_mmlda.models.graph import Link, NodePriors
 from pyro_mmlda.models.priors import Concentrations, normal_scale
 
@@ -69,8 +70,17 @@ class NormalLink(Link):
         return self.proportions(prior.mean)
 
     def below(self, theta: Tensor) -> NodePriors:
-        children = zip(self.sizes, self.link_logits(), self.log_scales.exp(), strict=True)
-        return {child: DiagonalNormal(theta @ logits, scale) for child, logits, scale in children}
+        children = zip(self.present_logits().items(), self.log_scales.exp(), strict=True)
+        return {child: DiagonalNormal(theta @ b, scale) for (child, b), scale in children}
+
+    def present_logits(self) -> dict[str, Tensor]:
+        """Each child's B, which follows from its psi where that is drawn."""
+        found = dict(zip(self.sizes, self.link_logits(), strict=True))
+        for child, estimate in found.items():
+            if (psi := drawn(sites.links(child))) is not None:
+                # psi says nothing of a row's mean logit, which no proportion depends on.
+                found[child] = psi.log() + (estimate - psi.log()).mean(1, keepdim=True)
+        return found
 
 
 class SoftmaxLink(NormalLink):

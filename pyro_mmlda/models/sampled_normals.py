@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.schema import Kind
-from pyro_mmlda.distributions.inverse_wishart import InverseWishartFactor
+from pyro_mmlda.distributions.inverse_wishart import InverseWishartFactor, scale_prior
 from pyro_mmlda.distributions.normal_mixture import NormalMixture
 from pyro_mmlda.distributions.tempered_mixture import TemperedMixture, Tempering
 from pyro_mmlda.kernels.normals import Normals, prior_rows
@@ -67,17 +67,12 @@ class SampledNormals(Likelihood):
 
     def sample_normals(self) -> dict[str, Tensor]:
         """Draw the means and the scales through their sites, and return them by name."""
-        name, spread = sites.scales(self.modality), self.spread_prior()
+        of_scales = scale_prior(self.pooled_factors, prior_rows(len(self.unit)))
+        scales = self.sample_shared(sites.scales(self.modality), of_scales)
         origins, root = torch.zeros_like(self.centre), self.mean_rows.sqrt()
         if self.is_full:
-            whole = InverseWishartFactor(spread.freedom[:, 0], spread.scale_factor[:, 0])
-            scales = self.sample_shared(name, whole.to_event(1))
             prior = dist.MultivariateNormal(origins, scale_tril=scales / root).to_event(1)
         else:
-            precisions = dist.Gamma(spread.freedom / 2, spread.scale_factor[..., 0, 0] ** 2 / 2)
-            to_deviations = dist.transforms.PowerTransform(root.new_tensor(-0.5))
-            deviations = dist.TransformedDistribution(precisions, [to_deviations])
-            scales = self.sample_shared(name, deviations.to_event(2))
             prior = dist.Normal(origins, scales / root).to_event(2)
         return self.named(Normals(self.sample_shared(sites.means(self.modality), prior), scales))
 

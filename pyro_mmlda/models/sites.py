@@ -40,6 +40,16 @@ def scales(modality: str) -> str:
     return f"scale_{modality}"
 
 
+def weights(modality: str | None) -> str:
+    """The effects of standardised covariates on a modality or, for None, on prevalence."""
+    return "prevalence_weights" if modality is None else f"content_weights_{modality}"
+
+
+def effect(covariate: str, modality: str | None) -> str:
+    """One covariate's part of those, in its own units."""
+    return f"effect_{covariate}" if modality is None else f"effect_{covariate}_on_{modality}"
+
+
 def top_features(modality: str) -> str:
     """The top node's distributions over a modality's features: every psi on the way, times phi."""
     return f"psiphi_{modality}"

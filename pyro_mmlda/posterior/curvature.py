@@ -1,14 +1,14 @@
 """Two ways to find the curvature of a row's log-density, and so a frame for it."""
 
 from functools import reduce
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from pyro_mmlda.models import sites
-from pyro_mmlda.models.deep import DeepModel
-from pyro_mmlda.posterior.row_density import Frame, RowDensity, is_vector, times
+from pyro_mmlda.models.likelihoods.base import BuiltIn
+from pyro_mmlda.posterior.row_density import Frame, RowDensity, times
 
 _FIRST_SCALE = 0.3
 _PROBE = 0.3
@@ -16,13 +16,15 @@ _PROBE = 0.3
 _MOST_WIDENING = 4.0
 
 
-def from_graph(model: DeepModel, density: RowDensity, points: Tensor, _: Frame | None) -> Frame:
+def from_graph(density: RowDensity, points: Tensor, _: Frame | None) -> Frame:
     """By Gauss and Newton, from the leaves up. The cost is linear in the number of nodes."""
-    structure, found, latents = model.structure, density.run(points, {}).sites, density.split(points)
+    model, structure = density.model, density.model.structure
+    found, latents = density.run(points, {}).sites, density.split(points)
     below: dict[str, list[Tensor]] = {node: [] for node in structure.sizes}
     for name, x in density.batch.values.items():
         owners = structure.owners(name)
-        matrices = model.likelihoods[name].curvature(found[sites.observation(name)]["fn"], x)
+        likelihood = cast(BuiltIn, model.likelihoods[name])
+        matrices = likelihood.curvature(found[sites.observation(name)]["fn"], x)
         matrices *= density.batch.row_weights(name)[:, None, None] / len(owners) ** 2
         for concept in owners:
             own = structure.category_slice(concept, name)
@@ -41,11 +43,10 @@ def from_graph(model: DeepModel, density: RowDensity, points: Tensor, _: Frame |
             origins[name] = z - times(gains[name], prior.mean)
             # With this latent integrated out, so much is known of its prior's mean.
             of_mean = torch.diag_embed(precision) - precision[..., None] * gains[name]
-            parent = model.nodes[structure.parents[node]]
-            logits = parent.link_logits()[list(parent.sizes).index(node)]
+            logits = model.nodes[structure.parents[node]].present_logits()[node]
             below[structure.parents[node]].append((of_mean @ logits.T).mT @ logits.T)
     blocks = [factors[name] for name in latents]
-    volume = sum(block.diagonal(0, 1, 2).log().sum(1) for block in blocks)
+    volume = torch.cat([block.diagonal(0, 1, 2) for block in blocks], 1).log().sum(1)
     return Frame(torch.cat(list(origins.values()), 1), blocks, volume, gains)
 
 
@@ -67,14 +68,14 @@ def by_differences(density: RowDensity, points: Tensor, last: Frame | None) -> F
     return frame._replace(factors=[factor], log_volume=frame.log_volume + scales.log().sum(1))
 
 
-def towards_means(model: DeepModel, density: RowDensity, frame: Frame) -> Frame:
+def towards_means(density: RowDensity, frame: Frame) -> Frame:
     """Move the graph's frame from the mode to about the mean.
 
     The data bounds a small share's logit more sharply from above than from below. To first order,
     the mean is the mode of a density in which each well-known category has half a token less.
     """
     found, shifts = density.run(frame.origin, frame.gains).sites, []
-    nodes = {sites.latent(node): link for node, link in model.nodes.items()}
+    nodes = {sites.latent(node): link for node, link in density.model.nodes.items()}
     for name, factor in zip(density.sizes, frame.factors, strict=True):
         known = 1 - factor.square().sum(2) / found[name]["fn"].variance
         slopes = nodes[name].slopes_of_tokens(found[name]["value"], -0.5 * known)

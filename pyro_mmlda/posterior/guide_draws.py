@@ -1,15 +1,19 @@
 """Draws from a guide, and how far they can be trusted."""
 
 import math
+from collections.abc import Container
+from dataclasses import replace
 
 import torch
+from pyro import poutine
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.mcmc.sampling import Draws
-from pyro_mmlda.models.traces import Program, trace_sites
-from pyro_mmlda.posterior.importance import log_weights
+from pyro_mmlda.models.traces import Program, Sites, is_per_row, random_sites, trace_sites
+from pyro_mmlda.posterior.proportions import SharedNoise
+from pyro_mmlda.posterior.row_density import site_log_density, sum_by_row
 from pyro_mmlda.runtime.isolation import in_turn
 
 GUIDE = "independent draws from a variational guide, not a Markov chain"
@@ -27,10 +31,23 @@ def draw_from_guide(model: Program, guide: Program, batch: Batch, n_draws: int =
     return Draws(GUIDE, {name: torch.stack([d[name] for d in draws])[None] for name in draws[0]})
 
 
+@torch.no_grad()
+def row_log_likelihood(model: Program, batch: Batch, latents: Container[str]) -> Tensor:
+    """(rows,): the raw log-likelihood under a model that is conditioned on its `latents`."""
+    found = random_sites(poutine.trace(model).get_trace(batch.unweighted()))
+    return _row_log_density({name: site for name, site in found.items() if name not in latents})
+
+
+@torch.no_grad()
 def pareto_k(model: Program, guide: Program, batch: Batch) -> Tensor:
     """(rows,): the tail shape of `p(x, z) / q(z)`."""
+    batch, noise, log_weights = replace(batch, n_total=len(batch)), SharedNoise(_PARETO_DRAWS), []
+    for noise.only in range(_PARETO_DRAWS):
+        with noise:
+            model_sites, guide_sites = trace_sites(model, guide, batch)
+        log_weights.append(_row_log_density(model_sites) - _row_log_density(guide_sites))
     n_tail = int(3 * math.sqrt(_PARETO_DRAWS))
-    largest = log_weights(model, guide, batch, _PARETO_DRAWS).cpu().topk(n_tail + 1, dim=0).values
+    largest = torch.stack(log_weights).cpu().topk(n_tail + 1, dim=0).values
     # The floor keeps a tail whose weights span hundreds of nats from underflowing to all zeros.
     ratios = (largest - largest[0]).clamp_min(-300).exp()
     shapes = [
@@ -39,3 +56,8 @@ def pareto_k(model: Program, guide: Program, batch: Batch) -> Tensor:
         for row in ratios.T
     ]
     return torch.tensor(shapes)
+
+
+def _row_log_density(found: Sites) -> Tensor:
+    terms = [sum_by_row(site_log_density(x).double()) for x in found.values() if is_per_row(x)]
+    return torch.stack(terms).sum(0)

@@ -1,13 +1,20 @@
 """Hamiltonian Monte Carlo for all rows at once, each with a chain of its own."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyro_mmlda.posterior.row_density import Frame, RowDensity
+from pyro_mmlda.mcmc.sampling import Draws
+from pyro_mmlda.posterior.row_density import Frame, RowDensity, Tensors
+from pyro_mmlda.posterior.rows import RowPosteriors
 
+METHOD = (
+    "independent variational draws of what rows share, not a Markov chain, each followed by a step "
+    "of Hamiltonian Monte Carlo for every row's own latents"
+)
 _WARMUP = 15
 _LEAPS, _LONGEST_LEAP = 4, 0.45
 """Together a quarter of a normal's orbit, after which a draw owes nothing to the last."""
@@ -28,16 +35,36 @@ class _State(NamedTuple):
 
 
 @torch.no_grad()
-def draw_rows(first: RowDensity, frame: Frame, densities: Iterable[RowDensity]) -> Iterator[Tensor]:
-    """(rows, numbers) for each density, which differ from `first` in what the rows share."""
-    state = _State.at(0.7 * torch.randn_like(frame.origin), first, frame)
+def draws_given(shared: list[Tensors], parts: Iterable[RowPosteriors]) -> Draws:
+    """Draws of what rows share, each joined by a draw of every row's latents given it.
+
+    `shared` is emptied as its values are copied, since they may be large.
+    """
+    chains = [_chain(shared, rows) for rows in parts]
+    latents = {
+        name: torch.cat([x[name] for x, _ in chains], 1 + axis)
+        for name, axis in chains[0][1].items()
+    }
+    for name in list(shared[0]):
+        latents[name] = torch.stack([values.pop(name).cpu() for values in shared])
+    return Draws(METHOD, {name: x[None] for name, x in latents.items()})
+
+
+def _chain(shared: list[Tensors], rows: RowPosteriors) -> tuple[Tensors, dict[str, int]]:
+    """The (draws, ...) values of the rows' latent sites, and which dimension has a site's rows."""
+    frame, draws = rows.frame, []
+    state = _State.at(0.7 * torch.randn_like(frame.origin), rows.density, frame)
     leaps = torch.full_like(state.log_density, _LONGEST_LEAP)
     for _ in range(_WARMUP):
-        state, chance = _step(state, leaps, first, frame)
+        state, chance = _step(state, leaps, rows.density, frame)
         leaps = (leaps * (0.5 * (chance - _ACCEPTANCE)).exp()).clamp_max(_LONGEST_LEAP)
-    for density in densities:
+    for values in shared:
+        density = replace(rows.density, shared={n: x.to(frame.origin) for n, x in values.items()})
         state, _ = _step(_State.at(state.noise, density, frame), leaps, density, frame)
-        yield state.numbers
+        found = density.run(state.numbers, {}).sites
+        draws.append({name: found[name]["value"].float().cpu() for name in density.sizes})
+    axes = {name: len(found[name]["fn"].batch_shape) - 1 for name in draws[0]}
+    return {name: torch.stack([draw[name] for draw in draws]) for name in axes}, axes
 
 
 def _step(state: _State, leaps: Tensor, density: RowDensity, frame: Frame) -> tuple[_State, Tensor]:
@@ -52,4 +79,6 @@ def _step(state: _State, leaps: Tensor, density: RowDensity, frame: Frame) -> tu
     energy -= 0.5 * momentum.square().sum(1, keepdim=True) - moved.log_density
     chance = energy.clamp_max(0).exp().nan_to_num()
     accepted = torch.rand_like(chance) < chance
-    return _State(*(new.where(accepted, old) for new, old in zip(moved, state, strict=True))), chance
+    return _State(
+        *(new.where(accepted, old) for new, old in zip(moved, state, strict=True))
+    ), chance

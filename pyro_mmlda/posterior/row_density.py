@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +13,13 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from pyro_mmlda.data.batch import Batch
-from pyro_mmlda.models.traces import Program, Sites, is_per_row
+from pyro_mmlda.models.calls import calling
+from pyro_mmlda.models.deep import DeepModel
+from pyro_mmlda.models.traces import Sites, is_per_row
 
 Tensors = dict[str, Tensor]
+
+_CACHED_NUMBERS = 1 << 19
 
 
 class Frame(NamedTuple):
@@ -40,8 +44,15 @@ class Frame(NamedTuple):
     def log_proposal(self, noise: Tensor) -> Tensor:
         return -0.5 * (noise.square() + math.log(2 * math.pi)).sum(-1) - self.log_volume
 
+    def widened(self, ratio: float) -> "Frame":
+        log_volume = self.log_volume + self.origin.shape[1] * math.log(ratio)
+        return self._replace(factors=[ratio * x for x in self.factors], log_volume=log_volume)
+
     def select(self, rows: Tensor) -> "Frame":
-        factors, gains = [x[rows] for x in self.factors], {n: x[rows] for n, x in self.gains.items()}
+        factors, gains = (
+            [x[rows] for x in self.factors],
+            {n: x[rows] for n, x in self.gains.items()},
+        )
         return Frame(self.origin[rows], factors, self.log_volume[rows], gains)
 
     def overwrite(self, rows: Tensor, other: "Frame") -> None:
@@ -65,15 +76,13 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class RowDensity:
-    model: Program
+    model: DeepModel
     batch: Batch
     """It must be a whole data set, or the plate would scale the densities."""
     sizes: dict[str, int]
     """How many unconstrained numbers a row has at each of its latent sites."""
-    broadcasts: bool
-    """Whether the program can take many draws at once. A user's need not."""
-    shared: Tensors = field(default_factory=dict)
-    """The values of the latents that all rows share."""
+    shared: Tensors
+    """The values of sites that all rows share. A built-in one that it lacks is at its estimate."""
 
     @staticmethod
     def numbers_of(found: Sites) -> Tensors:
@@ -86,8 +95,8 @@ class RowDensity:
 
     def run(self, points: Tensor, gains: Mapping[str, Tensor]) -> Run:
         placing = _Placing(self.split(points), gains, self.shared)
-        with placing:
-            self.model(self.batch)
+        with placing, calling(self.batch, self.shared):
+            self.model.forward(self.batch)
         terms = placing.log_volumes + [site_log_density(site) for site in placing.sites.values()]
         if points.dim() == 2:
             terms = [sum_by_row(term) for term in terms]
@@ -96,10 +105,11 @@ class RowDensity:
 
     def log_densities(self, frame: Frame, noise: Tensor) -> Tensor:
         """(draws, rows), for (draws, rows or 1, numbers) noise."""
-        points = frame.points(noise)
-        if self.broadcasts:
-            return self.run(points, frame.gains).log_density
-        return torch.stack([self.run(each, frame.gains).log_density for each in points])
+        if not self.model.is_built_in():  # A user's program need not take many draws at once.
+            return torch.stack([self.run(frame.points(x), frame.gains).log_density for x in noise])
+        width = max(noise.shape[-1], *self.model.structure.widths.values())
+        groups = noise.split(max(1, _CACHED_NUMBERS // (width * len(self.batch))))
+        return torch.cat([self.run(frame.points(x), frame.gains).log_density for x in groups])
 
     def slopes(self, frame: Frame, noise: Tensor) -> tuple[Run, Tensor]:
         """A run at (rows, numbers) noise, and the gradient of its log-density in that noise."""

@@ -15,7 +15,7 @@ _PRIOR_COUNT = 2.0
 @torch.no_grad()
 def estimate_effects(modality: str, batch: Batch, schema: Schema) -> ContentEffects:
     """By regressing the features on the covariates alone."""
-    effects, x = content_effects(modality, schema), batch.values[modality]
+    effects, x = ContentEffects(modality, schema), batch.values[modality]
     design = effects.design(batch) * batch.observed[modality][:, None]
     slopes = transposed_matmul(x, least_squares(design).T).T
     if effects.is_real:
@@ -43,11 +43,6 @@ def _regress_known(values: Tensor, design: Tensor) -> Tensor:
     slopes = least_squares(design[known]) @ (values[known] - mean)
     slopes[-1] += mean
     return slopes
-
-
-def content_effects(modality: str, schema: Schema) -> ContentEffects:
-    encodings = {name: schema.encodings[name] for name in schema.covariates.content[modality]}
-    return ContentEffects(encodings, schema.width(modality), schema.kinds[modality] == "real")
 
 
 def least_squares(design: Tensor) -> Tensor:

@@ -50,6 +50,9 @@ def choose_kind(views: Mapping[str, Counts], rows: Clustering, clusters: Cluster
     alpha = max(gains, key=lambda alpha: float(gains[alpha].sum()))
     # Rows that form one cloud, with no gaps in it, are predicted about as well either way.
     needed = -_STANDARD_ERRORS if alpha == _ALPHAS[-1] else _STANDARD_ERRORS / 2
+    # Short rows overfit the trial's parts, but a cloud still shows in its liking for a large alpha.
+    if (liking := _z_score(gains[alpha] - gains[_ALPHAS[0]])) > _STANDARD_ERRORS:
+        needed = min(needed, -liking / 2)
     if _z_score(gains[alpha]) < needed:
         kind = Choice("classes", "One class predicts a row's tokens as well as a mixture.")
     else:

@@ -32,7 +32,10 @@ class Optimiser:
         self._scales: list[float] = []
 
     def find_parameters(self, model: Program, guide: Program, batch: Batch) -> None:
-        """Add those that are new. The others keep their state."""
+        """Add those that are new, and drop those that are frozen. The others keep their state."""
+        kept = [n for n, parameter in enumerate(self.parameters) if parameter.requires_grad]
+        self.parameters = [self.parameters[n] for n in kept]
+        self.state, self._scales = [self.state[n] for n in kept], [self._scales[n] for n in kept]
         with torch.no_grad(), poutine.trace(param_only=True) as tracer:
             trace_sites(model, guide, batch)
         stored = {name: site["value"].unconstrained() for name, site in tracer.trace.nodes.items()}
