@@ -17,17 +17,10 @@ from pyro import poutine
 from sklearn.base import clone
 
 from pyro_mmlda import DCCA, DGCCA, GCCA, MultimodalData, Training
-from pyro_mmlda.posterior import importance
 from pyro_mmlda.runtime.isolation import in_turn, one_thread
 
 BRIEF = {"training": Training(max_epochs=3, early_stopping=False), "random_state": 0}
 CCA = [GCCA(2), DCCA(2, weights={"m2": 0}, **BRIEF), DGCCA(2, **BRIEF)]
-
-
-@pytest.fixture(autouse=True)
-def _quick_scores(monkeypatch):
-    monkeypatch.setattr(importance, "_REFINING_STEPS", 3)
-    monkeypatch.setattr(importance.log_evidence, "__defaults__", (4,))
 
 
 def calls_of(fit, X):

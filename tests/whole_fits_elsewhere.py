@@ -10,7 +10,7 @@ import pyro_mmlda as pm
 from pyro_mmlda.data import epochs
 from pyro_mmlda.datasets import make_planted
 from pyro_mmlda.estimators.aligned import AlignedMMLDA
-from pyro_mmlda.posterior import guide_draws, importance
+from pyro_mmlda.posterior import guide_draws, information, row_chains
 
 planted = make_planted(60, 3, 3, n_features=120)
 X = {name: x.to_numpy(float, copy=True) for name, x in planted.X.items()}
@@ -22,7 +22,7 @@ options = {"training": training, "random_state": 0}
 of_cca = options | {"training": pm.Training(2, batch_size=30, early_stopping=False)}
 encoders = {"m1": torch.nn.Linear(40, 4)}
 likelihoods = {"m1": "product", "m2": "gaussian"}
-importance._REFINING_STEPS, guide_draws._PARETO_DRAWS = 2, 16
+row_chains._WARMUP, information._LEAST_ROWS, guide_draws._PARETO_DRAWS = 1, 50, 16
 epochs._MAX_KEPT_ENTRIES["pretend"] = epochs._MAX_KEPT_ENTRIES["cpu"]
 
 

@@ -30,6 +30,7 @@ class NormalLink(Link):
         self.sizes = {child: structure.sizes[child] for child in structure.children[node]}
         if self.sizes:
             scales = [normal_scale(priors.alpha_c[name], size) for name, size in self.sizes.items()]
+            self.usual_scales = scales
             self.log_scales = nn.Parameter(torch.tensor(scales).log())
 
     def proportions(self, z: Tensor) -> Tensor:
@@ -72,6 +73,12 @@ class NormalLink(Link):
     def below(self, theta: Tensor) -> NodePriors:
         children = zip(self.present_logits().items(), self.log_scales.exp(), strict=True)
         return {child: DiagonalNormal(theta @ b, scale) for (child, b), scale in children}
+
+    def log_prior(self, firmness: float) -> Tensor:
+        """A weak one for B, and one of the given precision for the logarithms of the spreads."""
+        usual = self.log_scales.new_tensor(self.usual_scales)
+        sizes = torch.stack([b.square().sum() for b in self.link_logits()]) / (2 * usual) ** 2
+        return -0.5 * (sizes + firmness * (self.log_scales - usual.log()).square()).sum()
 
     def present_logits(self) -> dict[str, Tensor]:
         """Each child's B, which follows from its psi where that is drawn."""

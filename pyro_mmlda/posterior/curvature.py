@@ -86,5 +86,8 @@ def towards_means(density: RowDensity, frame: Frame) -> Frame:
 def _inverse_root(matrices: Tensor) -> Tensor:
     """Upper triangular F, where `F F^T` is the inverse."""
     identity = torch.eye(matrices.shape[1]).to(matrices)
-    lower = torch.linalg.cholesky_ex(matrices).L
+    lower, failures = torch.linalg.cholesky_ex(matrices)
+    if failures.any():  # Rounding can spoil a very uneven matrix, whose diagonal must then do.
+        roots = matrices.diagonal(0, 1, 2).abs().sqrt().diag_embed()
+        lower = lower.where(failures[:, None, None] == 0, roots)
     return torch.linalg.solve_triangular(lower, identity, upper=False).mT

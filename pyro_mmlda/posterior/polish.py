@@ -6,22 +6,22 @@ along that ridge, and a guide's errors tilt it. A quasi-Newton search of the evi
 
 import math
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch
-from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.models.deep import DeepModel
 from pyro_mmlda.models.likelihoods import Mixture
+from pyro_mmlda.posterior.quasi_newton import descend
 from pyro_mmlda.posterior.row_density import RowDensity, Tensors
 from pyro_mmlda.posterior.rows import Proposals, RowPosteriors
-from pyro_mmlda.runtime import interrupts
 
 _N_PAIRS = 4
+_NOISE_OF_A_ROW = 0.02
+_SPREAD_PRIOR = 2.0
+"""For each row. So few draws make a link's spread look too small, by an error that grows with the
+rows, and in short rows nothing else would resist that."""
 _LEAST_ROOT = 0.01
 _NOISE_TOKENS = 5.0
 """The data cannot tell a feature's count from 0 within about so many, which blunts its prior."""
@@ -34,18 +34,8 @@ def polish(model: DeepModel, batch: Batch, latents: Tensors, n_passes: int, spre
     With `spread`, the scale of the top node's prior is fitted too.
     """
     objective = _Objective(model.requires_grad_(False), batch, latents, spread)
-
-    def stop_if_asked(_: Any) -> None:
-        if interrupts.is_requested():
-            raise StopIteration
-
-    # The objective is a little rough, so the search ends when no step can be seen to gain.
-    options = {"maxfun": n_passes, "maxcor": 30, "maxls": 4, "ftol": 0}
-    first = objective.coordinates()
-    best = minimize(
-        objective, first, method="L-BFGS-B", jac=True, callback=stop_if_asked, options=options
-    )
-    objective.finish(best.x)
+    noise = _NOISE_OF_A_ROW * len(batch)
+    objective.finish(descend(objective, objective.coordinates(), n_passes, noise))
     model.requires_grad_(True)
 
 
@@ -67,21 +57,25 @@ class _Objective:
         self.others = [*model.nodes.parameters(), *[self.log_spread] * spread]
         if model.prevalence_effects:
             self.others += model.prevalence_effects.parameters()
-        # A row bears on one row of a matrix, and on every other parameter.
-        self.units = [(len(batch) / (len(x) if x.dim() > 1 else 1)) ** 0.5 for x in self.others]
+        # A row bears on one row of a matrix, and with each of its latents on a spread.
+        size = max(model.structure.sizes.values())
+        self.units = [
+            (len(batch) * (1 / len(x) if x.dim() > 1 else 2 * size)) ** 0.5 for x in self.others
+        ]
         half = torch.randn(_N_PAIRS, *self.points.shape).to(self.points)
         self.noise = torch.cat([half, -half])
 
-    def coordinates(self) -> Array:
+    def coordinates(self) -> Tensor:
         parts = [2 * (self._counts(name) + 0.1).sqrt() for name in self.decoders]
         parts += [x * unit for x, unit in zip(self.others, self.units, strict=True)]
         return _flat(parts)
 
-    def __call__(self, coordinates: Array) -> tuple[float, Array]:
+    def __call__(self, coordinates: Tensor) -> tuple[float, Tensor]:
         roots = self._move_to(coordinates)
         rows = RowPosteriors.find(self.density, self.points)
-        self.points = self.density.run(rows.frame.origin, rows.frame.gains).numbers
-        proposals = _centred(Proposals(self.density, rows.about_means(), self.noise))
+        modes = self.density.run(rows.frame.origin, rows.frame.gains).numbers
+        self.points = modes.where(modes.isfinite().all(1, keepdim=True), self.points)
+        proposals = _centred(Proposals(self.density, rows.proposal_frame(), self.noise))
         parameters = [decoder.logits for decoder in self.decoders.values()] + self.others
         with torch.enable_grad():
             for parameter in parameters:
@@ -94,16 +88,16 @@ class _Objective:
         units = [root / 2 for root in roots] + self.units
         return float(loss), _flat([x / unit for x, unit in zip(slopes, units, strict=True)])
 
-    def finish(self, coordinates: Array) -> None:
+    def finish(self, coordinates: Tensor) -> None:
         """Go there, and give every feature its prior count, as a posterior mean would."""
         self._move_to(coordinates)
         for name, decoder in self.decoders.items():
             decoder.logits.copy_((self._counts(name) + self.model.priors.beta[name]).log())
 
-    def _move_to(self, coordinates: Array) -> list[Tensor]:
+    def _move_to(self, coordinates: Tensor) -> list[Tensor]:
         """Returns the decoders' own."""
         parameters = [decoder.logits for decoder in self.decoders.values()] + self.others
-        flat = self.points.new_tensor(coordinates).split([x.numel() for x in parameters])
+        flat = coordinates.to(self.points).split([x.numel() for x in parameters])
         parts = [x.view_as(parameter) for x, parameter in zip(flat, parameters, strict=True)]
         roots = [x.abs().clamp_min(_LEAST_ROOT).copysign(x) for x in parts[: len(self.decoders)]]
         values = [2 * root.abs().log() for root in roots]
@@ -122,7 +116,13 @@ class _Objective:
             * (self._counts(name) + _NOISE_TOKENS).double().log().sum()
             for name in self.decoders
         ]
-        return sum((x.log_prior() for x in self.model.effects().values()), torch.stack(terms).sum())
+        terms += [effects.log_prior() for effects in self.model.effects().values()]
+        terms += [
+            link.log_prior(_SPREAD_PRIOR * len(self.points))
+            for _, link in self.model.nodes.items()
+            if link.sizes
+        ]
+        return torch.stack(terms).sum()
 
 
 def _centred(proposals: Proposals) -> Proposals:
@@ -138,5 +138,5 @@ def _centred(proposals: Proposals) -> Proposals:
     return replace(proposals, frame=proposals.frame._replace(origin=proposals.frame.points(step)))
 
 
-def _flat(tensors: list[Tensor]) -> Array:
-    return np.concatenate([x.numpy(force=True).ravel() for x in tensors], dtype=float)
+def _flat(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([x.flatten() for x in tensors]).double()

@@ -24,7 +24,7 @@ _MOST_NUMBERS = 1 << 23
 """In the matrices of the rows that are refined together."""
 _MOST_SINGLE_TOKENS = 1e4
 """A log-likelihood is the small difference of two terms that grow with a row's length."""
-_WIDENING = 0.3
+_WIDENING = 0.4
 """A posterior has longer tails than its normal, but a proposal's cost grows with its dimensions."""
 
 
@@ -66,15 +66,15 @@ class RowPosteriors:
             yield cls.find(RowDensity(model, batch.select(rows), sizes, shared), points[part])
 
     @torch.no_grad()
-    def about_means(self) -> Frame:
+    def proposal_frame(self) -> Frame:
         is_known = self.density.model.is_built_in()
-        return curvature.towards_means(self.density, self.frame) if is_known else self.frame
+        frame = curvature.towards_means(self.density, self.frame) if is_known else self.frame
+        return frame.widened(1 + _WIDENING / frame.origin.shape[1] ** 0.5)
 
     def proposals(self, n_draws: int) -> "Proposals":
         """The same base draws for every row, so that its results owe nothing to its place."""
-        size = self.frame.origin.shape[1]
-        noise = _balanced_noise(n_draws, size).to(self.frame.origin)[:, None]
-        return Proposals(self.density, self.about_means().widened(1 + _WIDENING / size**0.5), noise)
+        noise = _balanced_noise(n_draws, self.frame.origin.shape[1]).to(self.frame.origin)
+        return Proposals(self.density, self.proposal_frame(), noise[:, None])
 
     @torch.no_grad()
     def mean_proportions(self, n_draws: int) -> Tensors:
