@@ -21,8 +21,8 @@ from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.deep import DeepModel
-from pyro_mmlda.models.traces import Sites, random_sites
-from pyro_mmlda.posterior.row_density import RowDensity, Tensors
+from pyro_mmlda.models.traces import random_sites
+from pyro_mmlda.posterior.row_density import RowDensity, Run, Tensors
 from pyro_mmlda.posterior.rows import RowPosteriors
 
 _N_DRAWS = 16
@@ -126,15 +126,16 @@ def _mean_scores(rows: RowPosteriors, mixing: Mixing) -> Tensors:
     """The slope of a row's evidence is the posterior mean of its joint density's slope."""
     means: dict[str, Any] = defaultdict(float)
     for run, share in rows.proposals(_N_DRAWS).weighted():
-        for name, score in _scores(rows.density, run.numbers, mixing).items():
+        for name, score in _scores(rows.density, run, mixing).items():
             means[name] += share * score.detach()
     return dict(means)
 
 
-def _scores(density: RowDensity, points: Tensor, mixing: Mixing) -> Tensors:
-    """Each row's proportions and slopes, with its latents at some points."""
+def _scores(density: RowDensity, run: Run, mixing: Mixing) -> Tensors:
+    """Each row's proportions and slopes, at one draw of its latents."""
     model, structure = density.model, density.model.structure
-    found, slopes = _slopes_of_parts(density, points)
+    found, points = run.sites, run.numbers
+    slopes = _slopes_of_parts(density, points) if mixing.leaks or model.effects() else {}
     names = {node: sites.proportions(node) for node in structure.sizes}
     theta = {node: found[name]["value"] for node, name in names.items()}
     matrices = [points.new_zeros(len(points), 0, 0)]
@@ -152,8 +153,8 @@ def _scores(density: RowDensity, points: Tensor, mixing: Mixing) -> Tensors:
     return scores | {name: theta[node] for node, name in names.items()}
 
 
-def _slopes_of_parts(density: RowDensity, points: Tensor) -> tuple[Sites, dict[nn.Module, Tensor]]:
-    """A run's sites, and each row's slopes in what effects give and in what likelihoods take."""
+def _slopes_of_parts(density: RowDensity, points: Tensor) -> dict[nn.Module, Tensor]:
+    """Each row's slopes in what effects give and in what likelihoods take."""
     nudges: dict[nn.Module, Tensor] = {}
 
     def nudged(part: nn.Module, x: Tensor) -> Tensor:
@@ -170,4 +171,4 @@ def _slopes_of_parts(density: RowDensity, points: Tensor) -> tuple[Sites, dict[n
         slopes = torch.autograd.grad(
             run.log_density.sum(), [*nudges.values()], materialize_grads=True
         )
-    return run.sites, dict(zip(nudges, slopes, strict=True))
+    return dict(zip(nudges, slopes, strict=True))

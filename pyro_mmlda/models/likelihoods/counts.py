@@ -45,14 +45,13 @@ class _Multinomial(BuiltIn):
         return values[sites.components(self.modality)]
 
     def draw_about_estimates(self, usage: Usage, beta: float) -> dict[str, Tensor]:
-        phi = self.logits.softmax(-1)
-        tokens = beta + usage.weights * self._telling_shares(phi, usage.surroundings)
-        found = phi * dist.Gamma(tokens, tokens).sample()
+        means, tokens = self._means_and_tokens(usage, beta)
+        found = means * dist.Gamma(tokens + beta, tokens + beta).sample()
         found = (found / found.sum(1, keepdim=True)).clamp_min(_LEAST_PROBABILITY)
         return {sites.components(self.modality): found}
 
-    def _telling_shares(self, phi: Tensor, surroundings: Tensor) -> Tensor:
-        """(categories, features): the information about each logit in one token."""
+    def _means_and_tokens(self, usage: Usage, beta: float) -> tuple[Tensor, Tensor]:
+        """Each probability's posterior mean, and the count that would make it as well known."""
         raise NotImplementedError
 
     def curvature(self, row: FactorisedMultinomial, x: Values) -> Tensor:
@@ -74,8 +73,11 @@ class Mixture(_Multinomial):
             return ShiftedMixture(proportions, phi, totals, shift)
         return MixtureMultinomial(proportions, phi, totals)
 
-    def _telling_shares(self, phi: Tensor, surroundings: Tensor) -> Tensor:
-        return phi.square() / (surroundings @ phi + _LEAST_PROBABILITY)
+    def _means_and_tokens(self, usage: Usage, beta: float) -> tuple[Tensor, Tensor]:
+        phi = self.logits.softmax(-1)
+        variances = (usage.surroundings @ phi + _LEAST_PROBABILITY) / usage.weights
+        # Other categories may hide a feature's tokens, and then even an estimate of 0 is unsure.
+        return phi + min(beta, 0.5) * variances.sqrt(), phi.square() / variances
 
     def expected(self, draws: Tensor) -> Tensor:
         return super().expected(draws.mean(0, keepdim=True))  # It is linear in the proportions.
@@ -93,5 +95,7 @@ class Product(_Multinomial):
             return ShiftedProduct(proportions, logits, totals, shift)
         return ProductMultinomial(proportions, logits, totals)
 
-    def _telling_shares(self, phi: Tensor, surroundings: Tensor) -> Tensor:
-        return (surroundings @ self.logits).softmax(-1)
+    def _means_and_tokens(self, usage: Usage, beta: float) -> tuple[Tensor, Tensor]:
+        return self.logits.softmax(-1), usage.weights * (usage.surroundings @ self.logits).softmax(
+            -1
+        )
