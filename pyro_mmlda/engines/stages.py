@@ -55,11 +55,10 @@ def start_classifier(guide: DeepGuide, concept: str, start: Start) -> None:
         x, view = start.batch.values[name], start.views[name]
         seen = view.observed[:, None].float()
         if isinstance(encoder, NormalEncoder):
-            trust = (
-                calibration(_votes(encoder, x)[:, columns(name)] * seen, members) / FIRST_VOTE_SHARE
-            )
+            votes = _votes(encoder, start.batch)[:, columns(name)]
+            trust = calibration(votes * seen, members) / FIRST_VOTE_SHARE
             encoder.trust[columns(name)] = trust * says[name] / max(says.values())
-            offsets += FIRST_VOTE_SHARE * _votes(encoder, x)[:, columns(name)] * seen
+            offsets += FIRST_VOTE_SHARE * _votes(encoder, start.batch)[:, columns(name)] * seen
         elif not isinstance(encoder, UserEncoder):
             features = encoder.features(x)
             features = features * seen if isinstance(features, Tensor) else features
@@ -72,9 +71,19 @@ def start_classifier(guide: DeepGuide, concept: str, start: Start) -> None:
         encoder.bias[columns(name)] = bias / FIRST_VOTE_SHARE
 
 
-def _votes(encoder: NormalEncoder, x: Any) -> Tensor:
+def _votes(encoder: NormalEncoder, batch: Batch) -> Tensor:
     """Block by block, since a row with NaN takes a matrix for each category."""
-    return torch.cat([encoder(rows, bool(rows.isnan().any())) for rows in x.split(256)])
+    blocks = batch.dense(encoder.modality).split(256)
+    return torch.cat([encoder(replace(batch, values={encoder.modality: x})) for x in blocks])
+
+
+def start_amounts(guide: DeepGuide, start: Start) -> None:
+    """Tell the guide how many weighted tokens a usual row has."""
+    batch, kinds = start.batch, start.sample.schema.kinds
+    for number, name in enumerate(guide.structure.widths):
+        if kinds[name] == "tokens":
+            tokens = batch.totals[name] * batch.weights[name]
+            guide.amounts.per_token[number] = 1 / tokens[batch.observed[name]].mean()
 
 
 @torch.no_grad()

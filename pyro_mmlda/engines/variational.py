@@ -22,7 +22,14 @@ from pyro_mmlda.engines.settings import Settings
 from pyro_mmlda.engines.sizing import FixedSizes, GrowingSizes
 from pyro_mmlda.growth.controller import Growth
 from pyro_mmlda.guides.deep import DeepGuide
-from pyro_mmlda.guides.encoders import CountEncoder, NormalEncoder, RealEncoder, UserEncoder
+from pyro_mmlda.guides.encoders import (
+    CountEncoder,
+    Encoder,
+    NormalEncoder,
+    RealEncoder,
+    UserEncoder,
+)
+from pyro_mmlda.guides.unmixing import ShareEncoder
 from pyro_mmlda.kernels.normals import WIDEST_FULL
 from pyro_mmlda.models.categories import Categories
 from pyro_mmlda.models.deep import DeepModel
@@ -31,6 +38,7 @@ from pyro_mmlda.models.likelihoods import (
     Gaussian,
     Likelihood,
     LikelihoodsOption,
+    Mixture,
     resolve_likelihoods,
 )
 from pyro_mmlda.models.named import check_encoders
@@ -86,7 +94,7 @@ class VariationalFitter:
         if is_variant or engine.schema.covariates.prevalence:
             training = training.with_defaults(**_VARIANT_STOPPING)
         loop = SVILoop(engine.model, guide, training, engine.is_built_in(), problem.checkpoint)
-        loop.history = sizing.history
+        loop.history, loop.refresh = sizing.history, guide.invert_decoders
         epochs = self._epochs(engine, problem.rows)
         held_out = None if problem.validation is None else self._epochs(engine, problem.validation)
         n_steps = self.training.pretraining_steps
@@ -141,6 +149,7 @@ class VariationalFitter:
         # The networks and links have no such prior, so a lower rate keeps what they know.
         rate = (self.training.learning_rate or DEFAULTS["learning_rate"]) * share
         loop = SVILoop(engine.model, engine.guide, replace(self.training, learning_rate=rate))
+        loop.refresh = engine.guide.invert_decoders
         position = history.reindex(columns=["epoch", "step"]).max().fillna(0)
         loop.n_epochs, loop.n_steps = map(int, position)
         epochs = self._epochs(engine, rows)
@@ -161,6 +170,7 @@ class VariationalFitter:
         engine = self._create(problem.rows.schema, structure, priors, categories, start.effects)
         engine.facts["start"] = start.choices
         _hold_classes(engine)
+        stages.start_amounts(engine.guide, start)
         for concept in (concept for concept in observed if start.kind(concept) == "classes"):
             stages.start_classifier(engine.guide, concept, start)
         for concept in dict.fromkeys(structure.parent_concepts.values()):
@@ -193,18 +203,25 @@ class VariationalFitter:
             likelihood.setup(categories[name])
         model = self.model_class(structure, priors, likelihoods)
         encoders = {
-            name: self._encoder(likelihoods[name], schema, found)
+            name: self._encoder(likelihoods[name], schema, found, len(structure.owners(name)) > 1)
             for name, found in categories.items()
         }
         return AmortizedEngine(schema, self.guide_class(model, encoders, self._hiding()))
 
-    def _encoder(self, likelihood: Likelihood, schema: Schema, start: Categories) -> nn.Module:
+    def _encoder(
+        self, likelihood: Likelihood, schema: Schema, start: Categories, is_shared: bool
+    ) -> Encoder:
         if (modality := likelihood.modality) in self.encoders:
             module = copy.deepcopy(self.encoders[modality])
-            return UserEncoder(module, schema.shapes[modality], len(start.means))
+            return UserEncoder(modality, module, schema.shapes[modality], len(start.means))
         if isinstance(likelihood, Gaussian) and schema.width(modality) <= WIDEST_FULL:
-            return NormalEncoder(start)
-        return RealEncoder(start) if schema.kinds[modality] == "real" else CountEncoder(start)
+            return NormalEncoder(modality, start)
+        if schema.kinds[modality] == "real":
+            return RealEncoder(modality, start)
+        is_linear = type(likelihood) is Mixture and not likelihood.content_effects
+        if is_linear and not start.are_classes and not is_shared:
+            return ShareEncoder(modality, start)
+        return CountEncoder(modality, start)
 
     def _epochs(self, engine: AmortizedEngine, rows: Batcher) -> Epochs:
         # Each step also updates every parameter, which larger batches repay on large data.

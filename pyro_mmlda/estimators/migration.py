@@ -32,7 +32,9 @@ def from_format_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> No
         facts["priors_"] = facts["priors_"].with_anchors(anchors)
     # A latent that a variant drew inside a prior had that prior as its guide, as a new one does.
     # What format 1's guides lack besides begins at a value that changes nothing.
-    description["unsaved"] = r"guide\.(added\..*|encoders\.\d+\.bias)|model\.nodes\.\d+\.centre"
+    description["unsaved"] = (
+        r"guide\.((added|amounts)\..*|encoders\.\d+\.bias)|model\.nodes\.\d+\.centre"
+    )
     parameters |= {key: _as_blends(parameters[key]) for key in parameters.keys() & {"likelihoods"}}
     facts["schema_"] = replace(facts["schema_"], takes_holes=_blended(parameters, facts))
     facts["engine_facts_"] = facts.get("slots_", {})

@@ -24,8 +24,6 @@ from pyro_mmlda.models.traces import is_per_row
 
 _FIRST_SCALE = 0.05
 _HIDDEN_UNITS = 32
-_VOTE_SCALE = 0.1
-"""Votes are about as large as log-likelihood ratios, and the other inputs about 1."""
 
 
 class SharedLatent(nn.Module):
@@ -51,7 +49,7 @@ class RowLatent(nn.Module):
         self.encoders = copy.deepcopy(encoders)
         sizes = [batch.totals[m].asinh()[batch.observed[m]].mean() for m, _ in encoders.items()]
         self.register_buffer("usual_sizes", torch.stack(sizes).nan_to_num())
-        self.sizes = [encoder(batch.values[m]).shape[1] + 2 for m, encoder in encoders.items()]
+        self.sizes = [encoder(batch).shape[1] + 2 for _, encoder in encoders.items()]
         n_inputs, n_outputs = sum(self.sizes), 2 * _unconstrained(prior).shape[-1]
         self.hidden = nn.Parameter(torch.randn(n_inputs, _HIDDEN_UNITS) / n_inputs**0.5)
         self.head = nn.Parameter(torch.zeros(n_inputs + _HIDDEN_UNITS, n_outputs))
@@ -70,7 +68,7 @@ class RowLatent(nn.Module):
         if name not in batch.values:
             return self.head.new_zeros(len(batch), self.sizes[number])
         size = (batch.totals[name].asinh() - self.usual_sizes[number])[:, None]
-        inputs = [_VOTE_SCALE * encoder(batch.values[name]), size, torch.ones_like(size)]
+        inputs = [encoder(batch) / encoder.typical_vote, size, torch.ones_like(size)]
         return torch.cat(inputs, 1) * batch.observed[name][:, None]
 
 

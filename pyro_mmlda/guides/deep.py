@@ -3,7 +3,9 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial, reduce
+from itertools import chain
 from typing import Any
 
 import pyro
@@ -13,9 +15,10 @@ from torch import Tensor, nn
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.guides.added import automatic_guide
-from pyro_mmlda.guides.encoders import NormalEncoder
+from pyro_mmlda.guides.amounts import Amounts
 from pyro_mmlda.guides.evidence import ConceptEvidence, Evidence, HeldEvidence, ParentEvidence
 from pyro_mmlda.guides.following import Following, Noting
+from pyro_mmlda.guides.unmixing import PartsEvidence, Reading, ShareEncoder
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.calls import calling, current_call, rows_plate
 from pyro_mmlda.models.deep import DeepModel
@@ -43,10 +46,21 @@ class DeepGuide(nn.Module):
         super().__init__()
         # Not a submodule, since the model's parameters are not the guide's.
         self.__dict__["model"] = model
-        self.hiding, self.encoders, structure = hiding, Named(encoders), model.structure
+        self.encoders: Named[Any] = Named(encoders)
+        self.hiding, structure = hiding, model.structure
         members = {concept: names for concept, names in structure.members.items() if names}
+        self.mixed = {
+            c: [m for m in names if isinstance(encoders[m], ShareEncoder)]
+            for c, names in members.items()
+        }
+        """By concept, the modalities whose tokens are read as a mixture of its parts."""
+        self.voters = {c: [m for m in members[c] if m not in self.mixed[c]] for c in members}
+        """By concept, its other modalities."""
         self.concepts: Named[nn.Module] = Named(
-            {c: ConceptEvidence(len(names), structure.sizes[c]) for c, names in members.items()}
+            {c: ConceptEvidence(len(ms), structure.sizes[c]) for c, ms in self.voters.items() if ms}
+        )
+        self.parts = Named(
+            {c: PartsEvidence(len(ms), structure.sizes[c]) for c, ms in self.mixed.items() if ms}
         )
         self.added: Named[nn.Module] = Named({})
         self.follows = False
@@ -61,8 +75,12 @@ class DeepGuide(nn.Module):
         for node, children in reversed(structure.children.items()):
             if children and node in model.nodes:
                 self.add_parent(node, structure.sizes[node])
-        ownership = [[m in names for names in members.values()] for m in structure.widths]
-        self.register_buffer("ownership", torch.tensor(ownership).float(), persistent=False)
+        groups = [*members.values(), *self.voters.values()]
+        belonging = torch.tensor(
+            [[m in names for names in groups] for m in structure.widths]
+        ).float()
+        self.register_buffer("ownership", belonging[:, : len(members)].clone(), persistent=False)
+        self.amounts = Amounts(belonging)
 
     @property
     def structure(self) -> Structure:
@@ -104,24 +122,15 @@ class DeepGuide(nn.Module):
 
     def evidence(self, batch: Batch) -> dict[str, Evidence]:
         """What the data below each node says of its latent."""
-        visible, structure = self._visible(batch), self.structure
-        seen = dict(zip(structure.widths, _columns(visible), strict=True))
-        votes = {name: self.votes(name, batch) * seen[name] for name in batch.values}
-        evidence, present = {}, {}
-        any_seen = _columns((visible @ self.ownership).clamp_max(1))
-        for (concept, network), own in zip(self.concepts.items(), any_seen, strict=True):
-            members = structure.members[concept]
-            inputs = [self._votes_for(concept, m, votes.get(m), len(batch)) for m in members]
-            inputs += [seen[name] for name in members]
-            evidence[concept], present[concept] = network(torch.cat(inputs, 1), own), own
+        evidence, amounts = self._from_modalities(batch)
         for node, classifier in self.parents.items():
-            children = structure.children[node]
-            shares = [evidence[child].mean.softmax(-1) * present[child] for child in children]
-            below = reduce(torch.maximum, [present[child] for child in children])
+            children = self.structure.children[node]
+            shares = [evidence[c].mean.softmax(-1) * amounts[c].sign() for c in children]
+            below = reduce(torch.maximum, [evidence[c].passed_up(amounts[c]) for c in children])
             found = classifier(torch.cat(shares, 1), below)
             if node in evidence:
-                found, below = found.times(evidence[node]), below.maximum(present[node])
-            evidence[node], present[node] = found, below
+                found, below = found.times(evidence[node]), below.maximum(amounts[node])
+            evidence[node], amounts[node] = found, below
         return evidence
 
     def settled_on(self, batch: Batch) -> "DeepGuide":
@@ -158,17 +167,19 @@ class DeepGuide(nn.Module):
 
     def votes(self, modality: str, batch: Batch) -> Tensor:
         """A modality's vote for each category, without what its covariates alone would say."""
-        encoder, x = self.encoders[modality], batch.values[modality]
         correction = self.corrections.get(modality)
         if isinstance(correction, ContentEffects):
-            x, correction = x.to_dense() - correction(batch), None
-        votes = (
-            encoder(x, modality in batch.holes)
-            if isinstance(encoder, NormalEncoder)
-            else encoder(x)
-        )
+            corrected = {modality: batch.dense(modality) - correction(batch)}
+            batch, correction = replace(batch, values=corrected), None
+        votes = self.encoders[modality](batch)
         # Dividing counts by an effect would magnify their noise, so the votes are corrected.
         return votes - correction(batch) if correction else votes
+
+    def invert_decoders(self) -> None:
+        """Bring the encoders of parts up to date. Call it whenever the decoders have moved."""
+        for name in chain(*self.mixed.values()):
+            decoder: Any = self.model.likelihoods[name]
+            self.encoders[name].invert(decoder.logits.softmax(-1))
 
     def hold(self, concept: str) -> None:
         """Let a concept's votes count as they are, without a network that could overrule them."""
@@ -189,6 +200,39 @@ class DeepGuide(nn.Module):
             yield
         finally:
             voters.requires_grad_(True)
+
+    def _from_modalities(self, batch: Batch) -> tuple[dict[str, Evidence], dict[str, Tensor]]:
+        """What each concept's own modalities say, and how much that is beside a usual row."""
+        visible, names = self._visible(batch), list(self.structure.widths)
+        tokens = visible * self._tokens(batch)
+        seen = dict(zip(names, _columns(visible), strict=True))
+        votes = {name: self.votes(name, batch) * seen[name] for name in batch.values}
+
+        def votes_for(concept: str, modality: str) -> Tensor:
+            return self._votes_for(concept, modality, votes.get(modality), len(batch))
+
+        def reading(concept: str, modality: str) -> Reading:
+            own = tokens[:, names.index(modality), None]
+            return self.encoders[modality].read(votes_for(concept, modality), own)
+
+        columns, evidence = _columns(self.amounts(tokens, visible)), {}
+        of_members, of_voters = columns[: len(self.voters)], columns[len(self.voters) :]
+        for (concept, voters), amount in zip(self.voters.items(), of_voters, strict=True):
+            factors = []
+            if voters:
+                inputs = [votes_for(concept, m) for m in voters] + [seen[m] for m in voters]
+                factors.append(self.concepts[concept](torch.cat(inputs, 1), amount))
+            if mixed := self.mixed[concept]:
+                readings = [reading(concept, m) for m in mixed]
+                factors.append(self.parts[concept](readings, [seen[m] for m in mixed]))
+            evidence[concept] = reduce(Evidence.times, factors)
+        return evidence, dict(zip(evidence, map(Tensor.detach, of_members), strict=True))
+
+    def _tokens(self, batch: Batch) -> Tensor:
+        """(rows, modalities): the weighted totals."""
+        absent = self.ownership.new_zeros(len(batch))
+        totals = {name: batch.totals[name] * batch.weights[name] for name in batch.values}
+        return torch.stack([totals.get(name, absent) for name in self.structure.widths], 1)
 
     def _votes_for(self, concept: str, modality: str, votes: Tensor | None, n_rows: int) -> Tensor:
         size = self.structure.n_categories[concept]

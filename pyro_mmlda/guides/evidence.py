@@ -9,7 +9,7 @@ from torch.nn.functional import hardtanh, pad
 
 from pyro_mmlda.distributions import DiagonalNormal
 
-_HIDDEN_UNITS = 32
+HIDDEN_UNITS = 32
 FIRST_VOTE_SHARE = 0.5
 
 
@@ -30,6 +30,14 @@ class Evidence(NamedTuple):
         total = self.precision + other.precision
         return Evidence(self.mean.lerp(other.mean, other.precision / (total + 1e-12)), total)
 
+    def passed_up(self, amount: Tensor) -> Tensor:
+        """How much of this factor's `amount` reaches the parent, again beside a usual row's.
+
+        It levels off, since a logit that is known exactly is still one noisy view of the parent.
+        """
+        precision = self.precision.detach().mean(1, keepdim=True)
+        return (amount + precision) / (1 + precision)
+
 
 class ConceptEvidence(nn.Module):
     """The sum of the modalities' votes, plus a hidden layer that learns to correct it.
@@ -41,19 +49,19 @@ class ConceptEvidence(nn.Module):
         super().__init__()
         n_inputs = n_modalities * (n_latents + 1)
         summing = FIRST_VOTE_SHARE * torch.eye(n_latents).repeat(n_modalities, 1)
-        self.hidden = nn.Parameter(torch.randn(n_inputs, _HIDDEN_UNITS) / (3 * n_inputs) ** 0.5)
+        self.hidden = nn.Parameter(torch.randn(n_inputs, HIDDEN_UNITS) / (3 * n_inputs) ** 0.5)
         self.direct = nn.Parameter(pad(summing, (0, 0, 0, n_modalities)))
-        self.correction = nn.Parameter(torch.zeros(_HIDDEN_UNITS, n_latents))
-        self.confidence = nn.Parameter(torch.zeros(_HIDDEN_UNITS, n_latents))
+        self.correction = nn.Parameter(torch.zeros(HIDDEN_UNITS, n_latents))
+        self.confidence = nn.Parameter(torch.zeros(HIDDEN_UNITS, n_latents))
         self.base_confidence = nn.Parameter(torch.zeros(n_latents))
 
-    def forward(self, inputs: Tensor, seen: Tensor) -> Evidence:
-        """`seen` is (rows, 1): 1 where there is any input, and 0 elsewhere."""
+    def forward(self, inputs: Tensor, amount: Tensor) -> Evidence:
+        """`amount` is (rows, 1): 1 for a usual row, and 0 where there is no input."""
         hidden = hardtanh(inputs.mm(self.hidden))
         mean = torch.addmm(inputs.mm(self.direct), hidden, self.correction)
         # Bounded hidden units keep the log-precision finite, whatever the input.
         log_precision = torch.addmm(self.base_confidence, hidden, self.confidence)
-        return Evidence(mean, log_precision.exp() * seen)
+        return Evidence(mean, log_precision.exp() * amount)
 
 
 class HeldEvidence(nn.Module):
@@ -67,18 +75,18 @@ class HeldEvidence(nn.Module):
     def __init__(self, n_modalities: int, n_latents: int) -> None:
         super().__init__()
         self.shape, n_inputs = (n_modalities, n_latents), n_modalities * (n_latents + 1)
-        self.hidden = nn.Parameter(torch.randn(n_inputs, _HIDDEN_UNITS) / (3 * n_inputs) ** 0.5)
-        self.trust = nn.Parameter(torch.zeros(_HIDDEN_UNITS + n_modalities + 1, 3))
+        self.hidden = nn.Parameter(torch.randn(n_inputs, HIDDEN_UNITS) / (3 * n_inputs) ** 0.5)
+        self.trust = nn.Parameter(torch.zeros(HIDDEN_UNITS + n_modalities + 1, 3))
 
-    def forward(self, inputs: Tensor, seen: Tensor) -> Evidence:
+    def forward(self, inputs: Tensor, amount: Tensor) -> Evidence:
         votes, flags = inputs[:, : -self.shape[0]], inputs[:, -self.shape[0] :]
-        hidden = hardtanh(inputs.mm(self.hidden)) * _HIDDEN_UNITS**-0.5
+        hidden = hardtanh(inputs.mm(self.hidden)) * HIDDEN_UNITS**-0.5
         sharpness, usual, lead = (
-            torch.cat([hidden, flags, seen], 1).mm(self.trust).exp().split(1, 1)
+            torch.cat([hidden, flags, amount.detach().sign()], 1).mm(self.trust).exp().split(1, 1)
         )
         mean = votes.unflatten(1, self.shape).sum(1) * (FIRST_VOTE_SHARE * sharpness)
         # Counts say much about the logit of a row's own category, and only bound the others.
-        return Evidence(mean, torch.addcmul(usual, lead, mean.detach().softmax(1)) * seen)
+        return Evidence(mean, torch.addcmul(usual, lead, mean.detach().softmax(1)) * amount)
 
 
 class ParentEvidence(nn.Module):
@@ -95,7 +103,7 @@ class ParentEvidence(nn.Module):
         self.confidence = nn.Parameter(torch.zeros(n_classes, n_latents))
         self.base_confidence = nn.Parameter(torch.zeros(n_latents))
 
-    def forward(self, proportions: Tensor, seen: Tensor) -> Evidence:
+    def forward(self, proportions: Tensor, amount: Tensor) -> Evidence:
         classes = proportions.mm(self.votes).softmax(-1)
         log_precision = torch.addmm(self.base_confidence, classes, self.confidence)
-        return Evidence(classes.mm(self.means), log_precision.exp() * seen)
+        return Evidence(classes.mm(self.means), log_precision.exp() * amount)

@@ -40,6 +40,7 @@ DEFAULTS = {
     "patience": 15,
     "tolerance": 0.25,
 }
+_STEPS_A_REFRESH = 15
 _SMALL_STEP = 200_000
 """With fewer parameters and batch entries than this, threads cost more than they save."""
 
@@ -91,6 +92,8 @@ class SVILoop:
         self.traceable, self.checkpoint = traceable, checkpoint
         self.optimiser = Optimiser(options.learning_rate, options.weight_decay)
         self.history: list[Record] = []
+        self.refresh: Callable[[], None] = lambda: None
+        """Updates what follows from the parameters: between some epochs, and after each stage."""
         self.stopped = False
         """Whether Ctrl-C or a callback has ended training. Later stages then do nothing."""
         self.n_steps = self.n_epochs = 0
@@ -188,6 +191,7 @@ class SVILoop:
         processes.average([buffer for buffer in self._buffers() if buffer.is_floating_point()])
         if not all(tensor.isfinite().all() for tensor in self._tensors()):
             raise _divergence(self.n_steps)
+        self.refresh()
 
     def _epoch(self, stage: _Stage, epochs: Epochs, validation: Epochs | None) -> Record:
         self._set_training_mode(True)
@@ -200,6 +204,8 @@ class SVILoop:
         if not all(finite):
             raise _divergence(self.n_steps - len(finite) + 1 + finite.index(False))
         self.n_epochs += 1
+        if self.n_epochs % math.ceil(_STEPS_A_REFRESH / len(epochs)) == 0:
+            self.refresh()
         record: Record = {
             "stage": stage.name,
             "epoch": self.n_epochs,
