@@ -26,7 +26,7 @@ _SKEWED_TOKENS = 16.0
 """With fewer, a logit's likelihood is more a wall than a bell, and a normal must be wider."""
 _LEAST_STRENGTH = 1e-5
 """Below this, single precision cannot tell a contrast between parts from none."""
-_LEAST_TOKENS, _LEAST_PROBABILITY = 1e-6, 1e-12
+_LEAST_PRECISION, _LEAST_PROBABILITY = 1e-6, 1e-12
 
 
 class Reading(NamedTuple):
@@ -87,11 +87,12 @@ class ShareEncoder(Encoder):
         The filter's prior has a deviation of 1 / parts. Each part's own is divided out again,
         since the model's prior is still to come.
         """
-        tokens, squares = tokens.clamp_min(_LEAST_TOKENS), self.axes.square()
-        gains = (self.strengths + len(squares) ** 2 / tokens).reciprocal_()
-        scale = tokens / gains.mm(squares)
-        precision = gains.mm(self.strengths[:, None] * squares).mul_(scale)
-        return Reading(precision, (votes * gains).mm(self.axes) * scale, self.crosstalk)
+        prior = len(self.axes) ** 2
+        # The filter's variance along each axis, and then its precision for each part.
+        variances = (self.strengths * tokens).add_(prior).reciprocal_()
+        total = variances.mm(self.axes.square()).reciprocal_()
+        pull = (votes * tokens).mul_(variances).mm(self.axes).mul_(total)
+        return Reading(total.sub_(prior).clamp_(min=_LEAST_PRECISION), pull, self.crosstalk)
 
 
 class PartsEvidence(nn.Module):
@@ -106,7 +107,6 @@ class PartsEvidence(nn.Module):
         super().__init__()
         n_inputs = n_latents + n_modalities
         self.hidden = nn.Parameter(torch.randn(n_inputs, HIDDEN_UNITS) / n_inputs**0.5)
-        self.direct = nn.Parameter(torch.zeros(n_inputs, n_latents))
         self.correction = nn.Parameter(torch.zeros(HIDDEN_UNITS, n_latents))
 
     def forward(self, readings: Sequence[Reading], seen: Sequence[Tensor]) -> Evidence:
@@ -115,9 +115,8 @@ class PartsEvidence(nn.Module):
         logits = centre.log()
         logits -= logits.mean(1, keepdim=True)
         step, precision = _newton_step(centre, variance)
-        inputs = torch.cat([logits, *seen], 1)
-        learned = inputs.mm(self.direct).addmm(hardtanh(inputs.mm(self.hidden)), self.correction)
-        mean = torch.addcdiv(step.add_(logits), learned, precision + 1)
+        hidden = hardtanh(torch.cat([logits, *seen], 1).mm(self.hidden))
+        mean = (hidden.mm(self.correction) / (precision + 1)).add_(step.add_(logits))
         return Evidence(mean, precision.mul_(reduce(torch.maximum, seen)))
 
 
@@ -145,7 +144,7 @@ def _newton_step(centre: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     # Against a wall the curvature equals the slope, where the tokens alone would give none.
     tokens = torch.maximum(centre.square().div_(variance), -slope)
     # All of the curvature for many tokens, and half of it for none.
-    precision = torch.addcdiv(tokens, tokens, tokens + _SKEWED_TOKENS, value=-_SKEWED_TOKENS / 2)
+    precision = (tokens + _SKEWED_TOKENS / 2).div_(tokens + _SKEWED_TOKENS).mul_(tokens)
     return slope.div_(precision), precision
 
 
