@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pyro_mmlda.data.matrices import Matrix, as_tensor
 
@@ -15,6 +16,8 @@ T = TypeVar("T")
 
 NARROW = 96
 """Up to this many features, dense arithmetic is quicker than following the non-zeros."""
+_FULL_SHARE = 0.2
+"""So it is above this share of non-zeros, where the dense form is no larger either."""
 
 
 class ColumnIndex(NamedTuple):
@@ -62,6 +65,17 @@ class SparseRows:
     def with_values(self, values: Tensor) -> "SparseRows":
         return SparseRows(values, self.row_offsets, self.columns, self.width, self.indexes)
 
+    def __getitem__(self, rows: Tensor) -> "SparseRows":
+        lengths = self.row_offsets.diff()[rows]
+        offsets = pad(lengths.cumsum(0, dtype=lengths.dtype), (1, 0))
+        shifts = (self.row_offsets[rows] - offsets[:-1]).repeat_interleave(lengths)
+        places = shifts + torch.arange(len(shifts), device=rows.device)
+        chosen = SparseRows(self.values[places], offsets, self.columns[places], self.width)
+        chosen.kept.update(
+            {name: x[rows] for name, x in self.kept.items() if isinstance(x, Tensor)}
+        )
+        return chosen
+
     def moved(self, move: Callable[[Tensor], Tensor]) -> "SparseRows":
         """These rows on another device, with the column index that only the CPU can make."""
         values, offsets, columns = map(move, (self.values, self.row_offsets, self.columns))
@@ -85,7 +99,8 @@ class SparseRows:
 
     def quickest(self) -> "SparseRows | Tensor":
         """The form in which products with these rows are quickest."""
-        return self.keep("dense", SparseRows.to_dense) if self.width <= NARROW else self
+        is_full = len(self.values) > _FULL_SHARE * self.shape.numel()
+        return self.keep("dense", SparseRows.to_dense) if self.width <= NARROW or is_full else self
 
     def entry_rows(self) -> Tensor:
         """The row of each of `values`."""

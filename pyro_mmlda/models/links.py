@@ -10,10 +10,13 @@ from torch import Tensor, nn
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.distributions import DiagonalNormal
 from pyro_mmlda.models import sites
+from pyro_mmlda.models.calls import drawn
 from pyro_mmlda.models.graph import Link, NodePriors
 from pyro_mmlda.models.priors import Concentrations, normal_scale
 
 WINNING_LOGIT = 7.0
+_VECTOR_LANES = 16
+"""On a CPU, a softmax along a shorter last dimension is ten times slower than one across it."""
 
 
 class NormalLink(Link):
@@ -44,6 +47,18 @@ class NormalLink(Link):
         """From (..., latents) shifts of the latent to those of each category's logit."""
         raise NotImplementedError
 
+    def curvature(self, z: Tensor, of_proportions: Tensor, pull: Tensor) -> Tensor:
+        """That of a log-likelihood in the latent, from its curvature in the proportions.
+
+        `pull` is its slope in the latent. Where it presses a share towards 0, the link's own bend
+        adds as much again.
+        """
+        raise NotImplementedError
+
+    def slopes_of_tokens(self, z: Tensor, tokens: Tensor) -> Tensor:
+        """The log-likelihood's, from (rows, latents) tokens that bear on each latent."""
+        raise NotImplementedError
+
     def prior(self, origin: Tensor) -> TorchDistribution:
         return DiagonalNormal(origin.new_zeros(self.n_latents), origin + self.prior_scale)
 
@@ -55,8 +70,17 @@ class NormalLink(Link):
         return self.proportions(prior.mean)
 
     def below(self, theta: Tensor) -> NodePriors:
-        children = zip(self.sizes, self.link_logits(), self.log_scales.exp(), strict=True)
-        return {child: DiagonalNormal(theta @ logits, scale) for child, logits, scale in children}
+        children = zip(self.present_logits().items(), self.log_scales.exp(), strict=True)
+        return {child: DiagonalNormal(theta @ b, scale) for (child, b), scale in children}
+
+    def present_logits(self) -> dict[str, Tensor]:
+        """Each child's B, which follows from its psi where that is drawn."""
+        found = dict(zip(self.sizes, self.link_logits(), strict=True))
+        for child, estimate in found.items():
+            if (psi := drawn(sites.links(child))) is not None:
+                # psi says nothing of a row's mean logit, which no proportion depends on.
+                found[child] = psi.log() + (estimate - psi.log()).mean(1, keepdim=True)
+        return found
 
 
 class SoftmaxLink(NormalLink):
@@ -80,7 +104,20 @@ class SoftmaxLink(NormalLink):
         self.centre.copy_(logits - logits.mean())
 
     def proportions(self, z: Tensor) -> Tensor:
+        if z.dim() > 1 and z.shape[-1] < _VECTOR_LANES:
+            return z.mT.softmax(-2).mT.contiguous()
         return z.softmax(-1)
+
+    def curvature(self, z: Tensor, of_proportions: Tensor, pull: Tensor) -> Tensor:
+        theta = self.proportions(z)
+        of_logs = of_proportions * theta[:, :, None] * theta[:, None]
+        of_logs.diagonal(0, 1, 2).sub_(pull.clamp_max(0))
+        # The Jacobian of the proportions' logarithms is the identity, less theta in every row.
+        of_logs.addcmul_(of_logs.sum(2, keepdim=True), theta[:, None], value=-1)
+        return of_logs.addcmul_(theta[:, :, None], of_logs.sum(1, keepdim=True), value=-1)
+
+    def slopes_of_tokens(self, z: Tensor, tokens: Tensor) -> Tensor:
+        return tokens - self.proportions(z) * tokens.sum(1, keepdim=True)
 
     def logit_shifts(self, shifts: Tensor) -> Tensor:
         return shifts - shifts.mean(-1, keepdim=True)  # A softmax sees only differences.
