@@ -216,17 +216,21 @@ class DeepGuide(nn.Module):
             return self.encoders[modality].read(votes_for(concept, modality), own)
 
         columns, evidence = _columns(self.amounts(tokens, visible)), {}
-        of_members, of_voters = columns[: len(self.voters)], columns[len(self.voters) :]
+        amounts = {concept: columns[n].detach() for n, concept in enumerate(self.voters)}
+        of_voters = columns[len(amounts) :]
         for (concept, voters), amount in zip(self.voters.items(), of_voters, strict=True):
-            factors = []
+            found = None
             if voters:
                 inputs = [votes_for(concept, m) for m in voters] + [seen[m] for m in voters]
-                factors.append(self.concepts[concept](torch.cat(inputs, 1), amount))
+                found = self.concepts[concept](torch.cat(inputs, 1), amount)
             if mixed := self.mixed[concept]:
                 readings = [reading(concept, m) for m in mixed]
-                factors.append(self.parts[concept](readings, [seen[m] for m in mixed]))
-            evidence[concept] = reduce(Evidence.times, factors)
-        return evidence, dict(zip(evidence, map(Tensor.detach, of_members), strict=True))
+                found = self.parts[concept](
+                    readings, [seen[m] for m in mixed], amounts[concept], found
+                )
+            assert found is not None
+            evidence[concept] = found
+        return evidence, amounts
 
     def _tokens(self, batch: Batch) -> Tensor:
         """(rows, modalities): the weighted totals."""

@@ -24,6 +24,7 @@ _PRIOR_TOKENS = 1.5
 """For each part. They choose only the point about which the likelihood is taken to be normal."""
 _SKEWED_TOKENS = 16.0
 """With fewer, a logit's likelihood is more a wall than a bell, and a normal must be wider."""
+_FIRST_TRUST = -3.0
 _LEAST_STRENGTH = 1e-5
 """Below this, single precision cannot tell a contrast between parts from none."""
 _LEAST_PRECISION, _LEAST_PROBABILITY = 1e-6, 1e-12
@@ -98,7 +99,8 @@ class ShareEncoder(Encoder):
 class PartsEvidence(nn.Module):
     """The factor that some readings imply, plus a hidden layer that learns to correct its mean.
 
-    The correction is worth a fixed number of tokens, so it fades as rows grow.
+    The correction is worth as many tokens as in a usual row, so it fades as rows grow. In a shorter
+    row it is worth fewer, or it would swamp them.
     """
 
     step_scale = 2.0
@@ -108,16 +110,30 @@ class PartsEvidence(nn.Module):
         n_inputs = n_latents + n_modalities
         self.hidden = nn.Parameter(torch.randn(n_inputs, HIDDEN_UNITS) / n_inputs**0.5)
         self.correction = nn.Parameter(torch.zeros(HIDDEN_UNITS, n_latents))
+        self.trust_in_others = nn.Parameter(torch.tensor(_FIRST_TRUST))
 
-    def forward(self, readings: Sequence[Reading], seen: Sequence[Tensor]) -> Evidence:
-        """`seen` has a (rows, 1) flag for each reading."""
+    def forward(
+        self,
+        readings: Sequence[Reading],
+        seen: Sequence[Tensor],
+        amount: Tensor,
+        others: Evidence | None,
+    ) -> Evidence:
+        """`seen` has a (rows, 1) flag for each reading. `others` is from other modalities."""
         centre, variance = _centre_and_variance(readings)
         logits = centre.log()
         logits -= logits.mean(1, keepdim=True)
         step, precision = _newton_step(centre, variance)
         hidden = hardtanh(torch.cat([logits, *seen], 1).mm(self.hidden))
-        mean = (hidden.mm(self.correction) / (precision + 1)).add_(step.add_(logits))
-        return Evidence(mean, precision.mul_(reduce(torch.maximum, seen)))
+        correction = (hidden * amount.clamp_max(1)).mm(self.correction)
+        mean = (correction / (precision + 1)).add_(step.add_(logits))
+        any_seen = reduce(torch.maximum, seen)
+        found = Evidence(mean, precision.mul_(any_seen))
+        if others is None:
+            return found
+        # They learn a high precision from rows whose tokens are hidden and yet scored.
+        trust = (self.trust_in_others * any_seen).exp()
+        return found.times(others._replace(precision=others.precision * trust))
 
 
 def _centre_and_variance(readings: Sequence[Reading]) -> tuple[Tensor, Tensor]:
