@@ -119,14 +119,15 @@ def test_an_admixture_is_taken_for_parts_and_recovered(n_tokens, most, extra):
 
 
 def test_a_stated_kind_is_obeyed_and_saved(tmp_path):
-    X, purity = {"x": admixture(100, 300)[0]}, {}
+    counts, topics = admixture(100, 300)
+    X, errors = {"x": counts}, {}
     for kind in "classes", "parts":
         DeepMMLDA({"c": Concept(4, ["x"], kind=kind)}, random_state=0).fit(X).save(tmp_path / kind)
         fit = load(tmp_path / kind)
         assert fit.start_.loc[("c", "kind")].tolist() == [kind, "The concept states it."]
         assert fit.start_.loc[("c", "guide"), "value"] == ("held" if kind == "classes" else "free")
-        purity[kind] = fit.components_["x"].max(1).mean()
-    assert purity["parts"] > purity["classes"]
+        errors[kind] = abs(topics[:, None] - fit.components_["x"]).sum(2).min(1).mean()
+    assert errors["parts"] < errors["classes"]
     gibbs = GibbsMMLDA({"c": Concept(4, ["x"], kind="parts")}, sampling=Sampling(1, 1, 1)).fit(X)
     assert kind_of(gibbs, "c") == "parts"
     with pytest.raises(ValueError, match="kind of concept 'c'"):

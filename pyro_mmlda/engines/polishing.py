@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pyro_mmlda.data.batch import Batcher
+from pyro_mmlda.data.batch import Batch, Batcher
 from pyro_mmlda.engines.amortized import AmortizedEngine
 from pyro_mmlda.models.likelihoods import Mixture
 from pyro_mmlda.models.priors import Priors
@@ -10,7 +10,7 @@ from pyro_mmlda.posterior.polish import polish
 from pyro_mmlda.start.choices import Choice
 from pyro_mmlda.start.memberships import Start
 
-_LEAST_PASSES, _MOST_PASSES, _WORK = 20, 60, 300_000_000
+_LEAST_PASSES, _MOST_PASSES, _WORK = 20, 60, 450_000_000
 
 
 def polish_parts(engine: AmortizedEngine, start: Start, rows: Batcher, stated: Priors) -> bool:
@@ -26,23 +26,30 @@ def polish_parts(engine: AmortizedEngine, start: Start, rows: Batcher, stated: P
     if not is_due:
         return False
     n_passes = min(_MOST_PASSES, _WORK // _work_of_a_pass(engine, rows))
-    is_affordable = n_passes >= _LEAST_PASSES and len(start.sample) == len(rows)
-    for concept in observed:
-        start.choices[concept]["decoders"] = (
-            Choice("polished", "They were fitted last under each row's own posterior.")
-            if is_affordable
-            else Choice("by SVI", "The data is too large to polish them.")
+    if n_passes < _LEAST_PASSES or len(start.sample) < len(rows):
+        choice = Choice("by SVI", "The data is too large to polish them.")
+    elif not all(map(start.are_mixtures, observed)):
+        choice = Choice(
+            "by SVI", "The rows vary more than the model allows, which would bend them."
         )
-    if is_affordable:
-        batch, top = start.sample.whole(), model.topics
+    else:
+        choice = Choice("polished", "They were fitted last under each row's own posterior.")
         # Above other nodes, a wider prior could not be told from weaker links.
-        fits_spread = stated.alpha is None and not structure.parents
-        usual = top.prior_scale
-        polish(model, batch, engine.guided_numbers(batch), n_passes, fits_spread)
-        if fits_spread:
-            alpha = model.priors.alpha * (usual / top.prior_scale) ** 2
-            model.priors = replace(model.priors, alpha=alpha)
-    return is_affordable
+        _polish(
+            engine, start.sample.whole(), n_passes, stated.alpha is None and not structure.parents
+        )
+    for concept in observed:
+        start.choices[concept]["decoders"] = choice
+    return choice.value == "polished"
+
+
+def _polish(engine: AmortizedEngine, batch: Batch, n_passes: int, fits_spread: bool) -> None:
+    model, usual = engine.model, engine.model.topics.prior_scale
+    polish(model, batch, engine.guided_numbers(batch), n_passes, fits_spread)
+    engine.guide.invert_decoders()
+    if fits_spread:
+        alpha = model.priors.alpha * (usual / model.topics.prior_scale) ** 2
+        model.priors = replace(model.priors, alpha=alpha)
 
 
 def _work_of_a_pass(engine: AmortizedEngine, rows: Batcher) -> int:

@@ -109,7 +109,6 @@ class VariationalFitter:
         # Set lengths, validation rows and a request to stop each say where training is to end.
         is_open_ended = training.early_stopping and held_out is None and not loop.stopped
         if is_open_ended and polish_parts(engine, start, problem.rows, self.priors):
-            guide.invert_decoders()
             engine.model.requires_grad_(False)
             loop.run_steps(epochs, _ADAPTING_STEPS, "adapting")
             engine.model.requires_grad_(True)

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from pyro_mmlda.mcmc.sampling import Draws
-from pyro_mmlda.posterior.row_density import Frame, RowDensity, Tensors
+from pyro_mmlda.posterior.row_density import Frame, RowDensity, Tensors, is_vector
 from pyro_mmlda.posterior.rows import RowPosteriors
 
 METHOD = (
     "independent variational draws of what rows share, not a Markov chain, each followed by a step "
     "of Hamiltonian Monte Carlo for every row's own latents"
 )
-_WARMUP = 15
-_LEAPS, _LONGEST_LEAP = 4, 0.45
-"""Together a quarter of a normal's orbit, after which a draw owes nothing to the last."""
+_WARMUP = 12
+_PATH = 1.6
+"""A quarter of a normal's orbit, after which a draw owes nothing to the last."""
+_LEAST_LEAPS, _MOST_LEAPS = 2, 5
 _ACCEPTANCE = 0.8
 
 
@@ -54,25 +55,33 @@ def _chain(shared: list[Tensors], rows: RowPosteriors) -> tuple[Tensors, dict[st
     """The (draws, ...) values of the rows' latent sites, and which dimension has a site's rows."""
     frame, draws = rows.frame, []
     state = _State.at(0.7 * torch.randn_like(frame.origin), rows.density, frame)
-    leaps = torch.full_like(state.log_density, _LONGEST_LEAP)
+    leaps = torch.full_like(state.log_density, min(0.8, 1.2 / frame.origin.shape[1] ** 0.25))
     for _ in range(_WARMUP):
-        state, chance = _step(state, leaps, rows.density, frame)
-        leaps = (leaps * (0.5 * (chance - _ACCEPTANCE)).exp()).clamp_max(_LONGEST_LEAP)
+        state, chance = _step(state, leaps, _LEAST_LEAPS, rows.density, frame)
+        leaps = (leaps * (0.5 * (chance - _ACCEPTANCE)).exp()).clamp_max(_PATH / _LEAST_LEAPS)
+    n_leaps = min(_MOST_LEAPS, round(_PATH / float(leaps.quantile(0.25))))
+    leaps, found = leaps.clamp_max(_PATH / n_leaps), rows.density.run(state.numbers, {}).sites
+    are_vectors = all(is_vector(found[name]["fn"]) for name in rows.density.sizes)
     for values in shared:
         density = replace(rows.density, shared={n: x.to(frame.origin) for n, x in values.items()})
-        state, _ = _step(_State.at(state.noise, density, frame), leaps, density, frame)
-        found = density.run(state.numbers, {}).sites
-        draws.append({name: found[name]["value"].float().cpu() for name in density.sizes})
+        state, _ = _step(_State.at(state.noise, density, frame), leaps, n_leaps, density, frame)
+        latents = density.split(state.numbers)
+        if not are_vectors:
+            found = density.run(state.numbers, {}).sites
+            latents = {name: found[name]["value"] for name in latents}
+        draws.append({name: x.float().cpu() for name, x in latents.items()})
     axes = {name: len(found[name]["fn"].batch_shape) - 1 for name in draws[0]}
     return {name: torch.stack([draw[name] for draw in draws]) for name in axes}, axes
 
 
-def _step(state: _State, leaps: Tensor, density: RowDensity, frame: Frame) -> tuple[_State, Tensor]:
+def _step(
+    state: _State, leaps: Tensor, n_leaps: int, density: RowDensity, frame: Frame
+) -> tuple[_State, Tensor]:
     """The next state, and the chance that each row had of moving."""
     leaps = leaps * torch.empty_like(leaps).uniform_(0.7, 1.3)
     moved, momentum = state, torch.randn_like(state.noise)
     energy = 0.5 * momentum.square().sum(1, keepdim=True) - state.log_density
-    for _ in range(_LEAPS):
+    for _ in range(n_leaps):
         momentum = momentum + 0.5 * leaps * moved.slopes
         moved = _State.at(moved.noise + leaps * momentum, density, frame)
         momentum = momentum + 0.5 * leaps * moved.slopes

@@ -44,7 +44,7 @@ def choose_kind(views: Mapping[str, Counts], rows: Clustering, clusters: Cluster
     if not 1 < size <= sum(view.x.width for view in views.values()) * (0.5 if is_many else 0.75):
         return Verdict(Choice("classes", "With so few features or categories, no mixing shows."))
     halves = Halves.of(views, rows.generator)
-    if not _are_explained(halves, Parts.of(views, members).improved(views, _TRIAL_STEPS)):
+    if not are_explained(halves, Parts.of(views, members).improved(views, _TRIAL_STEPS)):
         return Verdict(Choice("classes", "The rows vary in ways that no mixture of them would."))
     gains = _gains_of_mixing(views, halves, members, rows.generator)
     alpha = max(gains, key=lambda alpha: float(gains[alpha].sum()))
@@ -60,7 +60,8 @@ def choose_kind(views: Mapping[str, Counts], rows: Clustering, clusters: Cluster
     return Verdict(kind, alpha, is_exact=True)
 
 
-def _are_explained(halves: Halves, parts: Parts) -> bool:
+def are_explained(halves: Halves, parts: Parts) -> bool:
+    """Whether the rows vary only as mixtures of these parts would."""
     shared, spanned = halves.shared_variation(parts)
     score, unexplained = _z_score(shared - spanned), float(1 - spanned.sum() / shared.sum())
     # Rows may also vary too little, as when a feature never comes twice.

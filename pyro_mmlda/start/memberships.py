@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,8 @@ from pyro_mmlda.models.priors import Concentrations
 from pyro_mmlda.start.choices import Choice
 from pyro_mmlda.start.clustering import Clustering, Clusters
 from pyro_mmlda.start.correction import correct
-from pyro_mmlda.start.kinds import Verdict, choose_kind
+from pyro_mmlda.start.halves import Halves
+from pyro_mmlda.start.kinds import Verdict, are_explained, choose_kind
 from pyro_mmlda.start.parts import Parts, find_parts
 from pyro_mmlda.start.views import Counts, Reals, View, view_of
 
@@ -121,6 +122,14 @@ class Start:
 
     def kind(self, concept: str) -> str:
         return self.choices[concept]["kind"].value
+
+    def are_mixtures(self, concept: str) -> bool:
+        """Whether a concept has parts, which explain all that varies in its counts."""
+        if concept not in self.parts:
+            return False
+        parts = self.parts[concept]
+        views = {name: cast(Counts, self.views[name]) for name in parts.counts}
+        return are_explained(Halves.of(views, self.generator.clone_state()), parts)
 
     def some_rows(self) -> Batch:
         """From all over the sample, on the fit's device."""
