@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import pandas as pd
 import torch
 from pyro.infer.autoguide import AutoNormal, init_to_value
 from pyro.nn import PyroModule
@@ -17,8 +18,11 @@ from pyro_mmlda.data.matrices import row_totals
 from pyro_mmlda.data.schema import Kind, Schema
 from pyro_mmlda.data.structure import TOPICS, Structure
 from pyro_mmlda.engines.base import Engine, Problem
-from pyro_mmlda.mcmc.chains import FIT, run_chains
-from pyro_mmlda.mcmc.matching import match_draws, renumber
+from pyro_mmlda.mcmc.chains import FIT
+from pyro_mmlda.mcmc.matching import renumber
+from pyro_mmlda.mcmc.diagnostics import diagnose
+from pyro_mmlda.mcmc.representative import representative
+from pyro_mmlda.mcmc.stopping import best_chain, run_chains
 from pyro_mmlda.mcmc.nuts import run_precise_nuts
 from pyro_mmlda.mcmc.sampling import Draws, Sampling
 from pyro_mmlda.models import sites
@@ -40,7 +44,7 @@ _CONJUGATE = ["mixture", "gaussian"]
 
 
 class GibbsEngine(Engine):
-    """Predictions use the posterior mean of the best chain, which `model.estimates` holds."""
+    """Predictions use the best chain's `representative`, which `model.estimates` holds."""
 
     model: DirichletModel
     chains: NamedTensors
@@ -49,6 +53,9 @@ class GibbsEngine(Engine):
         latents = self.chains.as_dict()
         fit = latents.pop(FIT)
         return Draws("Gibbs", latents, {FIT: fit})
+
+    def diagnostics(self) -> pd.DataFrame:
+        return diagnose(self.stored_draws(), self.model)
 
     def proportions(self, batch: Batch) -> Proportions:
         return fold_in.fold_in(self.model, batch)
@@ -157,11 +164,14 @@ class GibbsFitter:
         if problem.validation is not None:
             raise ValueError("Gibbs sampling does not stop early, so it takes no validation rows.")
         engine = self.start(problem)
-        draws, history = run_chains(engine.model, problem.rows.whole(), self.sampling)
-        best = int(draws.stats[FIT].mean(1).argmax())
-        for name, mean in match_draws(draws, engine.model, best).items():
-            engine.model.estimates[name] = mean
-        engine.chains = NamedTensors(draws.latents | draws.stats)
+        model, batch = engine.model, problem.rows.whole()
+        draws, history = run_chains(model, batch, self.sampling)
+        lengths = {m: float((batch.row_weights(m) * n).mean()) for m, n in batch.totals.items()}
+        for name, value in representative(model, draws, best_chain(draws), lengths).items():
+            model.estimates[name] = value
+        renumber(draws, model, model.estimates.as_dict())
+        stored = draws.latents | draws.stats
+        engine.chains = NamedTensors({name: x.contiguous() for name, x in stored.items()})
         engine.facts |= {"draw_shape": list(draws.shape), "digest": problem.rows.data.digest()}
         return engine, history
 

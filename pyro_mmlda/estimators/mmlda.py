@@ -182,12 +182,14 @@ class RSBMMLDA(DeepMMLDA):
 class GibbsMMLDA(TopicEstimator):
     """The original mMLDA, fitted by exact Gibbs sampling on the CPU.
 
-    It starts where `DeepMMLDA` does and has the same methods, which use the posterior mean of the
-    chain that fits best. An integer in place of `concepts` gives MLDA, or LDA.
+    It starts where `DeepMMLDA` does and has the same methods, which use the chain that fits best.
+    Unless `sampling` gives lengths, the chains run until they converge, or warn that they have
+    not. An integer in place of `concepts` gives MLDA, or LDA.
     `likelihoods` is "mixture" for counts or "gaussian" for real values, or a dict by modality.
 
     >>> from pyro_mmlda.datasets import load_digits
-    >>> GibbsMMLDA(10, random_state=0).fit(load_digits().X).components_["top"].shape
+    >>> fit = GibbsMMLDA(10, sampling=Sampling(warmup=20, draws=20)).fit(load_digits().X)
+    >>> fit.components_["top"].shape
     (10, 32)
     """
 
@@ -214,6 +216,16 @@ class GibbsMMLDA(TopicEstimator):
     def draws_(self) -> Draws:
         """Every chain's psi, phi and normals, with categories and topics numbered alike in all."""
         return self.modules_.stored_draws()
+
+    @property
+    @reads_fit
+    def diagnostics_(self) -> pd.DataFrame:
+        """R-hat and the effective sample size of `draws_`, for each modality and the likelihood.
+
+        `r_hat` and `ess` are the figures that 95% of a quantity's entries reach.
+        """
+        self._check_fitted()
+        return self.modules_.diagnostics()
 
     def _fitter(self) -> GibbsFitter:
         return GibbsFitter(self.priors, self.sampling, self.likelihoods)

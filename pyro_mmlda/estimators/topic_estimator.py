@@ -218,7 +218,8 @@ class TopicEstimator(TopicFit):
         source, engine = self._batcher(self._check(X)), self.modules_
         sampling.check_for_nuts()
         chosen = choose_groups(groups, engine.why_no_loo(source, refitted=True))
-        draw, total = lambda _: engine.nuts(source, sampling), sampling.chains * sampling.draws
+        n_draws = sampling.lengths.draws
+        draw, total = lambda _: engine.nuts(source, sampling), sampling.chains * n_draws
         with self._isolated_draws():
             return export_rows(engine, source, slice(None), draw, total, chosen, max_bytes)
 

@@ -5,6 +5,8 @@ import numpy as np
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.kernels.compiling import kernel
 
+MANY_TOKENS = 32
+
 
 @kernel
 def assign(
@@ -35,7 +37,7 @@ def assign(
                 cumulative[label] = total
             # Many tokens are dealt out by binomials, from the last class down, until few are left.
             last = n_classes - 1
-            while left > 32 and last > 0 and cumulative[last] > 0:
+            while left > MANY_TOKENS and last > 0 and cumulative[last] > 0:
                 share = max(0.0, 1 - cumulative[last - 1] / cumulative[last])
                 taken = rng.binomial(left, share)
                 row_counts[row, last] += taken
@@ -54,3 +56,41 @@ def assign(
                 row_counts[row, label] += 1
                 feature_counts[column, label] += 1
     return row_counts
+
+
+@kernel
+def expect(
+    offsets: Array,
+    columns: Array,
+    counts: Array,
+    proportions: Array,
+    by_feature: Array,
+    feature_counts: Array,
+) -> Array:
+    """As `assign`, but with the expected counts in place of drawn ones."""
+    n_rows, n_classes = proportions.shape
+    row_counts = np.zeros((n_rows, n_classes))
+    for row in range(n_rows):
+        for entry in range(offsets[row], offsets[row + 1]):
+            column, total = np.uint32(columns[entry]), 0.0
+            for label in range(n_classes):
+                total += proportions[row, label] * by_feature[column, label]
+            ratio = counts[entry] / total
+            for label in range(n_classes):
+                owed = ratio * proportions[row, label] * by_feature[column, label]
+                row_counts[row, label] += owed
+                feature_counts[column, label] += owed
+    return row_counts
+
+
+@kernel
+def probabilities(offsets: Array, columns: Array, proportions: Array, by_feature: Array) -> Array:
+    """The sum of the odds of each entry of the compressed rows."""
+    totals = np.zeros(len(columns))
+    for row in range(len(proportions)):
+        for entry in range(offsets[row], offsets[row + 1]):
+            column, total = np.uint32(columns[entry]), 0.0
+            for label in range(proportions.shape[1]):
+                total += proportions[row, label] * by_feature[column, label]
+            totals[entry] = total
+    return totals

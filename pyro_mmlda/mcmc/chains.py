@@ -1,72 +1,105 @@
-"""Running Gibbs chains, and keeping their shared sites in bounded memory."""
+"""Gibbs chains that can be lengthened, and the draws of their shared sites."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch
-from pyro_mmlda.mcmc.sampling import Draws, Sampling
+from pyro_mmlda.mcmc.moves import Moves, Position
+from pyro_mmlda.mcmc.sampling import Draws, Lengths, Sampling
 from pyro_mmlda.mcmc.sweeps import Sampler, dispersed
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.calls import calling
 from pyro_mmlda.models.dirichlet import DirichletModel
 from pyro_mmlda.runtime import interrupts
 from pyro_mmlda.runtime.isolation import numpy_generator
-from pyro_mmlda.runtime.progress import progress_bar
 from pyro_mmlda.svi.training import Record
 
-MAX_DRAW_BYTES = 128 << 20
 _DISPERSION = 0.5
 _WARMUP_THINNING = 5
-
 
 FIT = "data_log_likelihood"
 """The statistic of each draw: the weighted log-likelihood of all rows, given theta."""
 
 
-def run_chains(
-    model: DirichletModel, batch: Batch, sampling: Sampling
-) -> tuple[Draws, list[Record]]:
-    """Draws and a history. Thinning rises if the draws would take over `MAX_DRAW_BYTES`."""
-    start = model.estimates.as_dict() | {FIT: torch.zeros((), dtype=torch.float64)}
-    room = MAX_DRAW_BYTES // (sampling.chains * sum(x.nbytes for x in start.values()))
-    n_sweeps = sampling.draws * sampling.thinning
-    thinning = max(sampling.thinning, math.ceil(n_sweeps / max(room, 1)))
-    n_draws = n_sweeps // thinning
-    # Filled with the start, which is what an early Ctrl-C leaves.
-    stored = {
-        name: x.expand(sampling.chains, n_draws, *x.shape).clone() for name, x in start.items()
-    }
-    history: list[Record] = []
-    n_kept = 0
-    try:
-        for record, state in _states(
-            model, batch, replace(sampling, draws=n_draws, thinning=thinning)
-        ):
-            terms = _log_likelihoods(model, state, batch)
-            history.append(
-                record
-                | {
-                    f"log_likelihood/{sites.observation(m)}": t.mean().item()
-                    for m, t in terms.items()
-                }
-            )
-            if record["stage"] == "sampling":
-                state[FIT] = torch.stack(
-                    [t.double() * batch.weights[m] for m, t in terms.items()]
-                ).sum()
-                for name, values in stored.items():
-                    values[divmod(n_kept, n_draws)] = state[name]
-                n_kept += 1
-    except KeyboardInterrupt:
-        interrupts.answer(f"after {n_kept} draws")
-    # Chains must be equally long: keep the whole ones, or else the part of the first.
-    kept = {name: x[: max(1, n_kept // n_draws), : max(1, n_kept)] for name, x in stored.items()}
-    fit = kept.pop(FIT)
-    return Draws("Gibbs", kept, {FIT: fit}), history
+class Chains:
+    """With room for `capacity` draws each. All see the same tokens, and so the same posterior."""
+
+    def __init__(
+        self, model: DirichletModel, batch: Batch, sampling: Sampling, capacity: int
+    ) -> None:
+        self.model, self.batch = model, batch
+        self.moves = Moves(Sampler(model, batch, numpy_generator(), sampling.threads))
+        self.rngs = [numpy_generator() for _ in range(sampling.chains)]
+        self.positions: dict[int, Position] = {}
+        self.lengths = Lengths(0, 0, 1)
+        self.n_kept = [0] * sampling.chains
+        self.records: list[tuple[int, int, dict[str, float]]] = []
+        self.stored = {}
+        for name, start in one_draw(model).items():
+            self.stored[name] = start.new_empty(sampling.chains, capacity, *start.shape)
+            self.stored[name][0, 0] = start  # This is what an early Ctrl-C leaves.
+
+    def run_to(self, lengths: Lengths, on_step: Callable[[], object]) -> None:
+        """Go on as if these had been the lengths all along.
+
+        Those of their draws that lie in the past must be among the ones that were kept.
+        """
+        wanted = lengths.kept_steps
+        staying = [n for n, step in enumerate(self.lengths.kept_steps) if step in wanted]
+        for values in self.stored.values():
+            values[:, : len(staying)] = values[:, staying]
+        self.lengths, self.n_kept = lengths, [len(staying)] * len(self.rngs)
+        for chain, rng in enumerate(self.rngs):
+            position = self.positions.get(chain) or self._start(chain)
+            while position.step < lengths.n_steps:
+                if interrupts.is_requested():
+                    raise KeyboardInterrupt
+                is_warming = position.step < lengths.warmup
+                position = self.moves.step(position, rng, is_warming)
+                on_step()
+                if position.step in wanted or (is_warming and not position.step % _WARMUP_THINNING):
+                    self._note(chain, position)
+            self.positions[chain] = position
+
+    def draws(self) -> Draws:
+        """As views. If the chains were stopped, the most draws that equally long chains give."""
+        sizes = [(chain + 1) * n_kept for chain, n_kept in enumerate(self.n_kept)]
+        last = int(np.argmax(sizes))
+        kept = {name: x[: last + 1, : max(1, self.n_kept[last])] for name, x in self.stored.items()}
+        fit = kept.pop(FIT)
+        return Draws("Gibbs", kept, {FIT: fit})
+
+    def history(self) -> list[Record]:
+        warmup = self.lengths.warmup
+        return [
+            {"stage": "warmup" if step <= warmup else "sampling", "chain": chain, "step": step}
+            | means
+            for chain, step, means in sorted(self.records, key=lambda record: record[:2])
+        ]
+
+    def _start(self, chain: int) -> Position:
+        values = dispersed(self.model, self.model.estimates.as_dict(), _DISPERSION if chain else 0)
+        return Position(self.moves.sampler.settled(values, self.rngs[chain]))
+
+    def _note(self, chain: int, position: Position) -> None:
+        values = self.moves.sampler.values_of(position.state)
+        terms = _log_likelihoods(self.model, values, self.batch)
+        means = {f"log_likelihood/{sites.observation(m)}": t.mean().item() for m, t in terms.items()}
+        self.records.append((chain, position.step, means))
+        if position.step > self.lengths.warmup:
+            weighted = [t.double() * self.batch.weights[m] for m, t in terms.items()]
+            values[FIT] = torch.stack(weighted).sum()
+            for name, stored in self.stored.items():
+                stored[chain, self.n_kept[chain]] = values[name]
+            self.n_kept[chain] += 1
+
+
+def one_draw(model: DirichletModel) -> dict[str, Tensor]:
+    """The model's estimates in the form of a stored draw."""
+    return model.estimates.as_dict() | {FIT: torch.zeros((), dtype=torch.float64)}
 
 
 def _log_likelihoods(
@@ -82,26 +115,3 @@ def _log_likelihoods(
             .where(batch.observed[name], 0)
             for name, x in batch.values.items()
         }
-
-
-def _states(
-    model: DirichletModel, batch: Batch, sampling: Sampling
-) -> Iterator[tuple[Record, dict[str, Tensor]]]:
-    """Every draw, and now and then a state from the warm-up."""
-    n_sweeps = sampling.warmup + sampling.draws * sampling.thinning
-    with progress_bar("sampling", sampling.progress, "sweeps", sampling.chains * n_sweeps) as bar:
-        for chain in range(sampling.chains):
-            sampler = Sampler(model, batch, rng := numpy_generator(), sampling.threads)
-            start = dispersed(model, model.estimates.as_dict(), _DISPERSION if chain else 0.0)
-            state = sampler.settled(start, rng)
-            for step in range(1, n_sweeps + 1):
-                if interrupts.is_requested():
-                    raise KeyboardInterrupt
-                state, _ = sampler.step(state, rng)
-                bar.update()
-                warming = step <= sampling.warmup
-                if (step - sampling.warmup) % (
-                    _WARMUP_THINNING if warming else sampling.thinning
-                ) == 0:
-                    stage = "warmup" if warming else "sampling"
-                    yield {"stage": stage, "chain": chain, "step": step}, sampler.values_of(state)

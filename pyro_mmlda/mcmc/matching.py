@@ -1,11 +1,12 @@
 """Giving categories and topics the same numbers in every draw, so that summaries mean something."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.kernels.normals import Normals
 from pyro_mmlda.mcmc.sampling import Draws
 from pyro_mmlda.models import sites
@@ -13,33 +14,48 @@ from pyro_mmlda.models.dirichlet import DirichletModel
 from pyro_mmlda.models.sampled_normals import diagonal_blocks
 
 
-def match_draws(draws: Draws, model: DirichletModel, chain: int) -> dict[str, Tensor]:
-    """Renumber all draws of the Dirichlet model, in place, like one chain's. Returns its mean."""
-    reference = {name: values[chain, -1].clone() for name, values in draws.latents.items()}
+def match_draws(draws: Draws, model: DirichletModel, chain: int) -> None:
+    """Renumber all draws of the Dirichlet model, in place, like one chain's."""
+    renumber(draws, model, {name: x[chain, -1].clone() for name, x in draws.latents.items()})
     # One draw is a noisy reference, so the second round uses the mean that the first one gives.
-    for _ in range(2):
-        renumber(draws, model, reference)
-        reference = {name: values[chain].mean(0) for name, values in draws.latents.items()}
-    return reference
+    renumber(draws, model, {name: x[chain].mean(0) for name, x in draws.latents.items()})
 
 
 def renumber(draws: Draws, model: DirichletModel, reference: Mapping[str, Tensor]) -> None:
     """Renumber each draw, in place, to lie closest to `reference`."""
-    structure, landmarks = model.structure, model.normals(reference)
+    each = draws.each()
+    for draw, orders in zip(each, best_orders(model, reference, each), strict=True):
+        reorder(draw, model.structure, orders)
+
+
+def best_orders(
+    model: DirichletModel, reference: Mapping[str, Tensor], draws: Iterable[Mapping[str, Tensor]]
+) -> list[dict[str, Tensor]]:
+    """For each draw and node, the order of the categories that lies closest to `reference`."""
+    landmarks = model.normals(reference)
     ours = _signatures(model, reference, landmarks)
-    for draw in draws.each():
-        for node, theirs in _signatures(model, draw, landmarks).items():
-            order = _best_order(list(zip(ours[node], theirs, strict=True)))
-            for name in structure.members.get(node, ()):
-                for site in {sites.components(name), sites.means(name), sites.scales(name)} & set(
-                    draw
-                ):
-                    own = draw[site][structure.category_slice(node, name)]
-                    own[:] = own[order]
-            for name in map(sites.links, structure.children[node]):
-                draw[name][:] = draw[name][order]
-            for name in {sites.links(node), sites.proportions(node)} & set(draw):
-                draw[name][:] = draw[name][:, order]
+    return [
+        {
+            node: _best_order(list(zip(ours[node], theirs, strict=True)))
+            for node, theirs in _signatures(model, draw, landmarks).items()
+        }
+        for draw in draws
+    ]
+
+
+def reorder(draw: Mapping[str, Tensor], structure: Structure, orders: Mapping[str, Tensor]) -> None:
+    """In place."""
+    for node, order in orders.items():
+        if order.tolist() == list(range(len(order))):
+            continue
+        for name in structure.members.get(node, ()):
+            for site in {sites.components(name), sites.means(name), sites.scales(name)} & set(draw):
+                own = draw[site][structure.category_slice(node, name)]
+                own[:] = own[order]
+        for name in map(sites.links, structure.children[node]):
+            draw[name][:] = draw[name][order]
+        for name in {sites.links(node), sites.proportions(node)} & set(draw):
+            draw[name][:] = draw[name][:, order]
 
 
 def _signatures(
@@ -57,7 +73,7 @@ def _signatures(
     found: dict[str, list[Tensor]] = {}
     for node, children in reversed(structure.children.items()):
         found[node] = [
-            features[sites.components(name)][structure.category_slice(node, name)].clone()
+            features[sites.components(name)][structure.category_slice(node, name)]
             for name in structure.members.get(node, ())
         ]
         found[node] += [values[sites.links(c)] @ below for c in children for below in found[c]]

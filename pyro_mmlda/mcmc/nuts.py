@@ -28,10 +28,11 @@ def run_nuts(
 ) -> Draws:
     """Run the chains one after another. They take `starts` in turn; other sites start at random."""
     sampling.check_for_nuts()
-    n_kept = sampling.draws * sampling.thinning
-    kept = slice(sampling.thinning - 1, None, sampling.thinning)
+    warmup, n_draws, thinning = sampling.lengths
+    n_kept = n_draws * thinning
+    kept = slice(thinning - 1, None, thinning)
     chains, divergences = [], torch.zeros(sampling.chains, n_kept, dtype=torch.bool)
-    total = sampling.chains * (sampling.warmup + n_kept)
+    total = sampling.chains * (warmup + n_kept)
     with progress_bar("NUTS", sampling.progress, "steps", total) as bar:
         for chain in range(sampling.chains):
             start = init_to_value(values=dict(starts[chain % len(starts)]))
@@ -42,11 +43,11 @@ def run_nuts(
                     divergences[chain, step] = step in kernel.diagnostics()["divergences"]
 
             kernel = NUTS(model, init_strategy=start)
-            mcmc = MCMC(kernel, n_kept, sampling.warmup, hook_fn=note, disable_progbar=True)
+            mcmc = MCMC(kernel, n_kept, warmup, hook_fn=note, disable_progbar=True)
             mcmc.run(batch)
             chains.append({name: x[kept].detach().cpu() for name, x in mcmc.get_samples().items()})
     latents = {name: torch.stack([chain[name] for chain in chains]) for name in chains[0]}
-    diverging = divergences.unflatten(1, (sampling.draws, sampling.thinning)).any(2)
+    diverging = divergences.unflatten(1, (n_draws, thinning)).any(2)
     return Draws("NUTS", latents, {"diverging": diverging})
 
 

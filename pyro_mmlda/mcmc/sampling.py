@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from numbers import Integral
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,30 +11,63 @@ from torch import Tensor
 from pyro_mmlda.data.checks import positive_integer, refuse_unused
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """How to run Gibbs sampling or NUTS. Each chain takes `warmup + draws * thinning` steps."""
+class Lengths(NamedTuple):
+    """Those of one chain."""
 
-    chains: int = 2
     warmup: int = 100
     draws: int = 100
     thinning: int = 1
+
+    @property
+    def n_steps(self) -> int:
+        return self.warmup + self.draws * self.thinning
+
+    @property
+    def kept_steps(self) -> range:
+        """The steps that give a draw, counted from 1."""
+        return range(self.warmup + self.thinning, self.n_steps + 1, self.thinning)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to run Gibbs sampling or NUTS. Each chain takes `warmup + draws * thinning` steps.
+
+    If none of those three is given, Gibbs sampling runs until it has converged. Otherwise, and
+    for NUTS, the ones that are left out are 100, 100 and 1.
+    """
+
+    chains: int = 2
+    warmup: int | None = None
+    draws: int | None = None
+    thinning: int | None = None
     threads: int | None = None
     """For Gibbs sampling. None takes PyTorch's number."""
     progress: bool | None = None
     """Whether to show a progress bar. None shows it in terminals and notebooks."""
 
+    @property
+    def is_automatic(self) -> bool:
+        return not self._given()
+
+    @property
+    def lengths(self) -> Lengths:
+        return Lengths(**self._given())
+
     def check(self) -> None:
-        for name in "chains", "draws", "thinning":
-            positive_integer(f"sampling.{name}", getattr(self, name))
+        warmup, draws, thinning = self.lengths
+        for name, value in ("chains", self.chains), ("draws", draws), ("thinning", thinning):
+            positive_integer(f"sampling.{name}", value)
         if self.threads is not None:
             positive_integer("sampling.threads", self.threads)
-        if not isinstance(self.warmup, Integral) or self.warmup < 0:
-            raise ValueError(f"sampling.warmup must be an integer from 0, not {self.warmup!r}.")
+        if not isinstance(warmup, Integral) or warmup < 0:
+            raise ValueError(f"sampling.warmup must be an integer from 0, not {warmup!r}.")
 
     def check_for_nuts(self) -> None:
         self.check()
         refuse_unused(self, ["threads"], "NUTS takes its threads from torch.set_num_threads")
+
+    def _given(self) -> dict[str, int]:
+        return {name: n for name in Lengths._fields if (n := getattr(self, name)) is not None}
 
 
 @dataclass(frozen=True)

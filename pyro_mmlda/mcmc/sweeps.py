@@ -7,7 +7,7 @@ threads change nothing, and no token needs to be stored.
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,17 +19,19 @@ from pyro_mmlda.data.batch import Batch, as_scipy
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.kernels.assignments import assign
+from pyro_mmlda.kernels.gammas import overrelax
 from pyro_mmlda.kernels.normals import Normals
+from pyro_mmlda.mcmc.tree import Arrays, pass_down, pass_up
 from pyro_mmlda.mcmc.vectors import Vectors
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.dirichlet import DirichletModel
 from pyro_mmlda.runtime import interrupts
 
-Arrays: TypeAlias = dict[str, Array]
-
 _BLOCK_ENTRIES = 60_000
 _MAX_BLOCKS = 32
 _SETTLING_SWEEPS = 10
+_RELAXED_SHARE = 0.9
+"""The other sweeps draw afresh, which frees a value so far out that its mirror image is refused."""
 
 
 class State(NamedTuple):
@@ -42,10 +44,12 @@ class State(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """The tokens that one sweep has assigned, in the shapes of a `State`."""
+    """The tokens that one sweep has assigned."""
 
-    theta: Array
+    nodes: Arrays
+    """For each node, the (rows, categories) tokens at and below it."""
     columns: Arrays
+    """In the shapes of a state's."""
     members: Arrays
     """For each real modality, the (rows, categories) tokens that are not strays."""
 
@@ -57,7 +61,7 @@ class Sampler:
         self, model: DirichletModel, batch: Batch, rng: Generator, n_threads: int | None = None
     ) -> None:
         self.model, self.n_rows = model, len(batch)
-        tokens = {
+        self.tokens = tokens = {
             name: _tokens(name, batch, rng) for name in batch.values if name not in model.gaussians
         }
         self.vectors = {name: Vectors(x, batch) for name, x in model.gaussians.items()}
@@ -73,18 +77,24 @@ class Sampler:
 
     def step(self, state: State, rng: Generator) -> tuple[State, Counts]:
         """Draw everything once."""
-        state, counts = self.step_rows(state, rng)
-        priors = self.model.concentrations
-        columns = {name: _dirichlet(n + priors[name], 0, rng) for name, n in counts.columns.items()}
+        relaxed = rng.random() < _RELAXED_SHARE
+        state, counts = self.step_rows(state, rng, relaxed)
+        columns = {
+            name: draw_dirichlet(
+                counts.columns[name] + prior, 0, rng, state.columns[name] if relaxed else None
+            )
+            for name, prior in self.model.concentrations.items()
+        }
         normals = {
             name: vectors.draw_normals(counts.members[name], state.normals[name], rng)
             for name, vectors in self.vectors.items()
         }
         return State(state.theta, columns, normals), counts
 
-    def step_rows(self, state: State, rng: Generator) -> tuple[State, Counts]:
+    def step_rows(self, state: State, rng: Generator, relaxed: bool = False) -> tuple[State, Counts]:
         """Draw the assignments and theta, with all that rows share fixed."""
-        theta, top_counts = np.empty_like(state.theta), np.empty(state.theta.shape, np.int64)
+        theta, structure = np.empty_like(state.theta), self.model.structure
+        nodes = {n: np.empty((self.n_rows, size), np.int64) for n, size in structure.sizes.items()}
         seeds = rng.integers(2**63, size=len(self.blocks))
         members = {
             name: np.empty((self.n_rows, len(normals.means)), np.int64)
@@ -95,8 +105,11 @@ class Sampler:
             counts = {name: np.zeros(x.shape, np.int64) for name, x in state.columns.items()}
             for number in range(thread, len(self.blocks), self.n_threads):
                 (rows, tokens), own = self.blocks[number], np.random.default_rng(seeds[number])
-                top_counts[rows] = self._assign(rows, tokens, state, counts, members, own)
-                theta[rows] = _dirichlet(top_counts[rows] + self.model.priors.alpha, 1, own)
+                for node, found in self._assign(rows, tokens, state, counts, members, own).items():
+                    nodes[node][rows] = found
+                posterior = nodes[structure.top][rows] + self.model.priors.alpha
+                last = state.theta[rows] if relaxed else None
+                theta[rows] = draw_dirichlet(posterior, 1, own, last)
             return counts
 
         # Numba runs Python code to unpack a generator, and crashes if that code raises.
@@ -109,7 +122,7 @@ class Sampler:
         counts = {
             name: sum((share[name] for share in shares[1:]), n) for name, n in shares[0].items()
         }
-        return state._replace(theta=theta), Counts(top_counts, counts, members)
+        return state._replace(theta=theta), Counts(nodes, counts, members)
 
     def settled(self, values: Mapping[str, Tensor], rng: Generator) -> State:
         """A state with the given shared values, under which theta has reached its posterior."""
@@ -146,28 +159,23 @@ class Sampler:
         counts: Arrays,
         members: Arrays,
         rng: Generator,
-    ) -> Array:
-        """Give each token a category, and then one of each node above. Returns the top counts."""
+    ) -> Arrays:
+        """Give each token a category, and then one of each node above. Returns their counts."""
         structure, columns = self.model.structure, state.columns
-        below, shares = list(structure.sizes)[1:], {structure.top: state.theta[rows]}
-        for node in below:
-            shares[node] = shares[structure.parents[node]] @ columns[sites.links(node)].T
-        found = {node: np.zeros(x.shape, np.int64) for node, x in shares.items()}
-        for modality in *tokens, *self.vectors:
-            owners, name = structure.owners(modality), sites.components(modality)
-            proportions = np.hstack([shares[concept] for concept in owners])
+
+        def deal_leaf(modality: str, proportions: Array) -> Array:
             if modality in tokens:
-                drawn = assign(*tokens[modality], proportions, columns[name], counts[name], rng)
-            else:
-                vectors, normals = self.vectors[modality], state.normals[modality]
-                drawn, members[modality][rows] = vectors.assign(rows, proportions, normals, rng)
-            for concept in owners:
-                found[concept] += drawn[:, structure.category_slice(concept, modality)]
-        for node in reversed(below):
-            # A node's (rows, categories) counts are the tokens of its parent.
-            parent, name, own = structure.parents[node], sites.links(node), _in_full(found[node])
-            found[parent] += assign(*own, shares[parent], columns[name], counts[name], rng)
-        return found[structure.top]
+                name = sites.components(modality)
+                return assign(*tokens[modality], proportions, columns[name], counts[name], rng)
+            vectors, normals = self.vectors[modality], state.normals[modality]
+            drawn, members[modality][rows] = vectors.assign(rows, proportions, normals, rng)
+            return drawn
+
+        def deal_link(name: str, below: Array, proportions: Array) -> Array:
+            return assign(*_in_full(below), proportions, columns[name], counts[name], rng)
+
+        shares = pass_down(structure, state.theta[rows], columns)
+        return pass_up(structure, shares, [*tokens, *self.vectors], deal_leaf, deal_link)
 
 
 def _tokens(modality: str, batch: Batch, rng: Generator) -> sparse.csr_array:
@@ -190,8 +198,17 @@ def _in_full(counts: Array) -> tuple[Array, Array, Array]:
     return np.arange(n_rows + 1) * size, columns, counts.ravel()
 
 
-def _dirichlet(concentration: Array, axis: int, rng: Generator) -> Array:
-    gammas = rng.standard_gamma(concentration) + 1e-150  # So that no product of two underflows.
+def draw_dirichlet(
+    concentration: Array, axis: int, rng: Generator, opposite: Array | None = None
+) -> Array:
+    """A fresh draw or, given an earlier one, a draw that tends to lie `opposite` it."""
+    if opposite is None:
+        gammas = rng.standard_gamma(concentration)
+    else:
+        totals = rng.standard_gamma(concentration.sum(axis, keepdims=True))
+        gammas = np.ascontiguousarray(opposite * totals)
+        overrelax(gammas.ravel(), concentration.ravel(), rng)
+    gammas += 1e-150  # So that no product of two underflows.
     return gammas / gammas.sum(axis, keepdims=True)
 
 

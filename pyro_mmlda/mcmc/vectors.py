@@ -28,6 +28,10 @@ class Vectors:
         self.n_tokens = observed.astype(np.int64) * self.tempering.n_tokens
         self.has_holes = self.x.isnan().any(1).numpy() & observed
 
+    def densities(self, normals: Normals) -> Array:
+        """(rows, categories): those of a row's tokens, up to a factor for each row."""
+        return _odds(*self.tempering.log_terms(normals, self.x))
+
     def assign(
         self, rows: slice, proportions: Array, normals: Normals, rng: Generator
     ) -> tuple[Array, Array]:
@@ -36,7 +40,7 @@ class Vectors:
         Unknown values are integrated out here, so they never hold a row in its category.
         """
         usual, stray = self.tempering.log_terms(normals, self.x[rows])
-        odds = usual.logaddexp(stray).softmax(1).contiguous().numpy()
+        odds = _odds(usual, stray)
         # Each row is a feature of its own, whose probabilities are its densities.
         layout = np.arange(len(odds) + 1), np.arange(len(odds), dtype=np.int32), self.n_tokens[rows]
         tokens = assign(*layout, proportions, odds, np.zeros(odds.shape, np.int64), rng)
@@ -65,6 +69,10 @@ class Vectors:
         x = torch.cat([self.x[whole], _fill_holes(self.x[rows], own, rng)])
         weights = [torch.from_numpy(members[whole]), one_hot(categories, members.shape[1])]
         return x, torch.cat(weights).double()
+
+
+def _odds(usual: Tensor, stray: Tensor) -> Array:
+    return usual.logaddexp(stray).softmax(1).contiguous().numpy()
 
 
 def _fill_holes(x: Tensor, own: Normals, rng: Generator) -> Tensor:

@@ -91,7 +91,7 @@ def log_evidence(
         state = sampler.settled(model.estimates.as_dict(), rng)
         for shrinkage in _SHRINKAGES:
             state, counts = sampler.step_rows(state, rng)
-            parts.append(alpha + shrinkage * torch.from_numpy(counts.theta))
+            parts.append(alpha + shrinkage * torch.from_numpy(counts.nodes[model.structure.top]))
     proposal = Dirichlet(torch.stack(parts).double())
     prior = Dirichlet(torch.full(proposal.event_shape, alpha, dtype=torch.float64))
     log_normaliser = proposal.log_prob(prior.mean) - (proposal.concentration - 1) @ prior.mean.log()
