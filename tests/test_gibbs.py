@@ -64,7 +64,7 @@ def test_the_chain_matches_the_enumerated_posterior(n_threads, n_sweeps, toleran
     visits, state = Counter(), sampler.settled(model.estimates.as_dict(), rng)
     for _ in range(n_sweeps):
         state, counts = sampler.step(state, rng)
-        visits[label_free(counts.theta, counts.columns["phi_a"].T)] += 1
+        visits[label_free(counts.nodes[model.structure.top], counts.columns["phi_a"].T)] += 1
     for state, probability in exact_posterior().items():
         assert visits[state] / n_sweeps == pytest.approx(probability, abs=tolerance)
 

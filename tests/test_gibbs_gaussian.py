@@ -27,7 +27,8 @@ from pyro_mmlda.models.categories import Categories
 from pyro_mmlda.models.dirichlet import DirichletModel
 from pyro_mmlda.models.likelihoods import Gaussian
 from pyro_mmlda.models.priors import Concentrations
-from pyro_mmlda.posterior.fold_in import fold_in, log_evidence
+from pyro_mmlda.posterior.dirichlet_scores import log_evidence
+from pyro_mmlda.posterior.fold_in import fold_in
 
 BRIEF = Sampling(warmup=10, draws=10)
 ALPHA = 0.7

@@ -19,12 +19,12 @@ from pyro_mmlda.data.schema import Kind, Schema
 from pyro_mmlda.data.structure import TOPICS, Structure
 from pyro_mmlda.engines.base import Engine, Problem
 from pyro_mmlda.mcmc.chains import FIT
-from pyro_mmlda.mcmc.matching import renumber
 from pyro_mmlda.mcmc.diagnostics import diagnose
-from pyro_mmlda.mcmc.representative import representative
-from pyro_mmlda.mcmc.stopping import best_chain, run_chains
+from pyro_mmlda.mcmc.matching import renumber
 from pyro_mmlda.mcmc.nuts import run_precise_nuts
+from pyro_mmlda.mcmc.representative import representative
 from pyro_mmlda.mcmc.sampling import Draws, Sampling
+from pyro_mmlda.mcmc.stopping import best_chain, run_chains
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.calls import calling
 from pyro_mmlda.models.categories import Categories
@@ -34,7 +34,9 @@ from pyro_mmlda.models.likelihoods import LikelihoodsOption, resolve_likelihoods
 from pyro_mmlda.models.named import NamedTensors
 from pyro_mmlda.models.priors import Concentrations, Priors, refuse_beta_of_reals
 from pyro_mmlda.models.traces import Program
-from pyro_mmlda.posterior import fold_in
+from pyro_mmlda.posterior.dirichlet_rows import add_categories, add_theta
+from pyro_mmlda.posterior.dirichlet_scores import log_evidence
+from pyro_mmlda.posterior.fold_in import fold_in
 from pyro_mmlda.runtime.isolation import torch_generator
 from pyro_mmlda.start.choices import stated_kinds
 from pyro_mmlda.start.memberships import Start, link_frequencies
@@ -58,7 +60,7 @@ class GibbsEngine(Engine):
         return diagnose(self.stored_draws(), self.model)
 
     def proportions(self, batch: Batch) -> Proportions:
-        return fold_in.fold_in(self.model, batch)
+        return fold_in(self.model, batch)
 
     def draws(self, batch: Batch, thorough: bool = False) -> Proportions:
         # New tokens follow theta psi, whatever the categories of the row's other tokens were.
@@ -66,11 +68,7 @@ class GibbsEngine(Engine):
         return self.spread(top, self.proportions(batch)[top][None])
 
     def log_evidence(self, batch: Batch) -> Tensor:
-        # Stored in float32 they sum to a little off 1, which a very long row would multiply.
-        estimates = self.draw_shared()
-        for name in self.model.concentrations:
-            estimates[name] = estimates[name] / estimates[name].sum(1, True)
-        return fold_in.log_evidence(self.model, [estimates], batch)[0]
+        return log_evidence(self.model, [self.draw_shared()], batch)[0]
 
     def at_fit(self, batch: Batch) -> AbstractContextManager[None]:
         return calling(batch, self.draw_shared())
@@ -83,17 +81,18 @@ class GibbsEngine(Engine):
         return n_chains * n_each
 
     def posterior(self, batch: Batch, n_draws: int | None, with_stats: bool) -> Draws:
-        return fold_in.add_theta(self.model, self.stored_draws().thinned(n_draws), batch)
+        draws = add_theta(self.model, self.stored_draws().thinned(n_draws), batch)
+        return add_categories(self.model, draws, batch)
 
     def nuts(self, rows: Batcher, sampling: Sampling) -> Draws:
         # Gibbs draws lie at the simplex's very edge, where NUTS's coordinates lose all precision.
-        starts = self.posterior(rows.whole(), 1, False).each()
+        starts = add_theta(self.model, self.stored_draws().thinned(1), batch := rows.whole()).each()
         for start in starts:
             for name in start.keys() - self.model.normal_sites():
                 start[name] = 0.99 * start[name] + 0.01 * start[name].mean(-1, keepdim=True)
         draws = run_precise_nuts(self.precise().model, rows, sampling, starts)
         renumber(draws, self.model, self.model.estimates.as_dict())
-        return draws
+        return add_categories(self.model, draws, batch)
 
     def why_no_loo(self, rows: Batcher, refitted: bool) -> str | None:
         data, weights = rows.data, rows.weights
@@ -108,7 +107,8 @@ class GibbsEngine(Engine):
         return None
 
     def row_log_likelihood(self, draws: Draws, batch: Batch) -> Tensor:
-        return fold_in.log_evidence(self.model, draws.each(), batch).unflatten(0, draws.shape)
+        scores = log_evidence(self.model, [self.draw_shared(), *draws.each()], batch)
+        return scores[1:].unflatten(0, draws.shape)
 
     def stock_programs(self) -> tuple[Program, Program]:
         # Every AutoNormal has the same name in Pyro's store, where two would share parameters.

@@ -87,7 +87,9 @@ class Chains:
     def _note(self, chain: int, position: Position) -> None:
         values = self.moves.sampler.values_of(position.state)
         terms = _log_likelihoods(self.model, values, self.batch)
-        means = {f"log_likelihood/{sites.observation(m)}": t.mean().item() for m, t in terms.items()}
+        means = {
+            f"log_likelihood/{sites.observation(m)}": t.mean().item() for m, t in terms.items()
+        }
         self.records.append((chain, position.step, means))
         if position.step > self.lengths.warmup:
             weighted = [t.double() * self.batch.weights[m] for m, t in terms.items()]

@@ -33,7 +33,7 @@ class Tuning(NamedTuple):
 
     @classmethod
     def first(cls, n_parameters: int, n_steps: int) -> "Tuning":
-        """For theta alone. The energy's error has a variance of about `n * step**4 / 32`."""
+        """With no scales. The energy's error has a variance of about `n * step**4 / 32`."""
         return cls(min(_LONGEST_STEP, (32 / n_parameters) ** 0.25), n_steps, {})
 
     def adapted(self, chance: float, n_earlier: int) -> "Tuning":

@@ -60,7 +60,9 @@ def _until_converged(chains: Chains, capacity: int) -> Iterator[Lengths]:
             return
         if n_steps * _GROWTH[0] > bound:
             break
-        n_steps = min(bound, n_steps * float(np.clip(GOOD_ESS / (table["ess"].min() + 1), *_GROWTH)))
+        n_steps = min(
+            bound, n_steps * float(np.clip(GOOD_ESS / (table["ess"].min() + 1), *_GROWTH))
+        )
     warnings.warn(
         f"Gibbs sampling reached its bound of effort at {lengths.n_steps:,} sweeps a chain, and "
         f"has not converged: {describe_failure(table)}. Predictions are usable, but intervals may "

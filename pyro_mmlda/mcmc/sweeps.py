@@ -91,7 +91,9 @@ class Sampler:
         }
         return State(state.theta, columns, normals), counts
 
-    def step_rows(self, state: State, rng: Generator, relaxed: bool = False) -> tuple[State, Counts]:
+    def step_rows(
+        self, state: State, rng: Generator, relaxed: bool = False
+    ) -> tuple[State, Counts]:
         """Draw the assignments and theta, with all that rows share fixed."""
         theta, structure = np.empty_like(state.theta), self.model.structure
         nodes = {n: np.empty((self.n_rows, size), np.int64) for n, size in structure.sizes.items()}

@@ -34,7 +34,9 @@ class DirichletLink(Link):
 
     def sample(self, node: str, prior: Any) -> Tensor:
         if isinstance(prior, Tensor):
-            return pyro.deterministic(sites.proportions(node), prior, event_dim=1)
+            # An export puts a row's own proportions at this site, but new tokens follow theta psi.
+            pyro.deterministic(sites.proportions(node), prior, event_dim=1)
+            return prior
         return pyro.sample(sites.proportions(node), prior)
 
     def typical(self, prior: Tensor) -> Tensor:

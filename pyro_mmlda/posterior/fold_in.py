@@ -1,39 +1,24 @@
-"""Rows under the Dirichlet model, given values of the sites that they share."""
+"""A row's proportions under the Dirichlet model, given one value of the sites that rows share."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any, TypeAlias
 
 import torch
-from scipy import sparse
 from torch import Tensor
-from torch.distributions import Dirichlet
 
-from pyro_mmlda.data.batch import Batch, Values, as_scipy
+from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.sparse_rows import SparseRows
-from pyro_mmlda.distributions.multinomial import log_coefficient
 from pyro_mmlda.kernels.admixture import explain
-from pyro_mmlda.kernels.sparse import mixture_log_kernel
-from pyro_mmlda.mcmc.sampling import Draws
-from pyro_mmlda.mcmc.sweeps import Sampler
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.calls import calling
 from pyro_mmlda.models.dirichlet import DirichletModel
 from pyro_mmlda.models.graph import Proportions
-from pyro_mmlda.runtime.isolation import numpy_generator
 
 Tensors: TypeAlias = dict[str, Tensor]
-Term: TypeAlias = Callable[[Tensor], Tensor]
-"""From the rows' theta to a part of the (candidates, rows) log-likelihood."""
 
 _EM_STEPS = 40
 _OWN_EM_STEPS = 12
-_SWEEPS_PER_DRAW = 10
-_PROPOSAL_CHAINS = 4
-_SHRINKAGES = 1.0, 0.4, 1.0, 0.15, 1.0, 0.4, 1.0, 0.0
-"""One sweep's Dirichlet is narrower than the posterior, so some count only a part of the tokens."""
-_DRAWS_PER_PART = 4
 
 
 def fold_in(model: DirichletModel, batch: Batch) -> Proportions:
@@ -58,88 +43,6 @@ def fold_in(model: DirichletModel, batch: Batch) -> Proportions:
                 for child, theta in model.child_priors(node, own).items()
             }
     return found
-
-
-def add_theta(model: DirichletModel, draws: Draws, batch: Batch) -> Draws:
-    """Draws of the shared sites, joined by the rows' theta from sweeps that hold those fixed."""
-    sampler = Sampler(model, batch, rng := numpy_generator())
-    state, name = (
-        sampler.settled(model.estimates.as_dict(), rng),
-        sites.proportions(model.structure.top),
-    )
-    thetas = []
-    for values in draws.each():
-        state = sampler.state_of(state.theta, values)
-        for _ in range(_SWEEPS_PER_DRAW):
-            state, _ = sampler.step_rows(state, rng)
-        thetas.append(sampler.values_of(state)[name])
-    theta = torch.stack(thetas).unflatten(0, draws.shape)
-    return Draws(draws.method, draws.latents | {name: theta}, draws.stats)
-
-
-def log_evidence(
-    model: DirichletModel, candidates: Sequence[Mapping[str, Tensor]], batch: Batch
-) -> Tensor:
-    """(candidates, rows): the raw rows' log-likelihood with theta integrated out.
-
-    It is importance sampling from a mixture of the Dirichlets that a Gibbs chain passes through.
-    All candidates for the shared sites use the same draws, so their differences carry little noise.
-    """
-    batch, alpha = batch.unweighted(), model.priors.alpha
-    sampler, parts = Sampler(model, batch, rng := numpy_generator()), []
-    for _ in range(_PROPOSAL_CHAINS):
-        state = sampler.settled(model.estimates.as_dict(), rng)
-        for shrinkage in _SHRINKAGES:
-            state, counts = sampler.step_rows(state, rng)
-            parts.append(alpha + shrinkage * torch.from_numpy(counts.nodes[model.structure.top]))
-    proposal = Dirichlet(torch.stack(parts).double())
-    prior = Dirichlet(torch.full(proposal.event_shape, alpha, dtype=torch.float64))
-    log_normaliser = proposal.log_prob(prior.mean) - (proposal.concentration - 1) @ prior.mean.log()
-    counted = {name: x for name, x in batch.values.items() if name not in model.gaussians}
-    terms = [_vector_term(model, m, candidates, batch) for m in batch.values if m not in counted]
-    if counted:
-        terms.append(_count_term(model, counted, candidates))
-    total = torch.full((len(candidates), len(batch)), -torch.inf, dtype=torch.float64)
-    for _ in range(_DRAWS_PER_PART):
-        thetas = proposal.sample()
-        log_parts = torch.einsum("srk,prk->spr", thetas.log(), proposal.concentration - 1)
-        log_q = (log_parts + log_normaliser).logsumexp(1) - math.log(len(parts))
-        log_ratios = prior.log_prob(thetas) - log_q
-        for theta, log_ratio in zip(thetas.to(model.origin), log_ratios, strict=True):
-            total = total.logaddexp(sum((term(theta) for term in terms), log_ratio))
-    coefficients = sum(log_coefficient(x) for x in counted.values())
-    return total + coefficients - math.log(len(parts) * _DRAWS_PER_PART)
-
-
-def _count_term(
-    model: DirichletModel, counted: Mapping[str, Values], candidates: Sequence[Mapping[str, Tensor]]
-) -> Term:
-    # Side by side, the modalities take one product for each theta and candidate.
-    x = SparseRows.of(
-        sparse.hstack([as_scipy(x) for x in counted.values()], "csr"), model.origin.dtype
-    )
-    features = [
-        torch.cat([f[m].T for m in counted]).to(model.origin).T
-        for f in map(model.features, candidates)
-    ]
-    return lambda theta: torch.stack([mixture_log_kernel(x, theta, matrix) for matrix in features])
-
-
-def _vector_term(
-    model: DirichletModel, modality: str, candidates: Sequence[Mapping[str, Tensor]], batch: Batch
-) -> Term:
-    top = model.structure.top
-    pure = torch.eye(model.structure.sizes[top]).to(model.origin)[:, None]
-
-    def by_topic(values: Mapping[str, Tensor]) -> Tensor:
-        with calling(batch, values):
-            proportions = model.mix(modality, model.spread({top: pure}))
-            mixture = model.gaussians[modality](proportions, batch.totals[modality])
-        return mixture.log_prob(batch.dense(modality)).where(batch.observed[modality], 0).T
-
-    # The density is linear in theta, so each topic's is all that is needed.
-    log_densities = torch.stack([by_topic(values) for values in candidates])
-    return lambda theta: (log_densities + theta.log()).logsumexp(-1)
 
 
 def _densities(model: DirichletModel, modality: str, batch: Batch) -> Tensor:
