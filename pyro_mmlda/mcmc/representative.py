@@ -67,7 +67,7 @@ def _em_step(
 ) -> dict[str, Tensor]:
     leaves = {name: values[name].clone().requires_grad_() for name in sorted(moving)}
     products, tiny = model.features(values | leaves), torch.finfo(model.origin.dtype).tiny ** 0.5
-    fit = sum((target * (products[name] + tiny).log()).sum() for name, target in targets.items())
-    slopes = torch.autograd.grad(fit, list(leaves.values()))
+    fits = [(target * (products[name] + tiny).log()).sum() for name, target in targets.items()]
+    slopes = torch.autograd.grad(torch.stack(fits).sum(), list(leaves.values()))
     counts = {name: values[name] * slope + tiny for name, slope in zip(leaves, slopes, strict=True)}
     return {name: x / x.sum(1, keepdim=True) for name, x in counts.items()}

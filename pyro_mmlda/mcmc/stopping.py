@@ -20,7 +20,7 @@ from pyro_mmlda.svi.training import Record
 MAX_DRAWS = 250
 MAX_DRAW_BYTES = 128 << 20
 MAX_STEPS = 10_000
-MAX_WORK = 2e10
+MAX_WORK = 1.5e10
 """Of all chains together, in the units of `mcmc.effort`."""
 _FIRST = Lengths()
 _WARMUP_SHARE = 0.25

@@ -83,8 +83,11 @@ def _vectors(
 ) -> _Tokens:
     """Each row is a feature of its own, whose probabilities are its densities."""
     logs = torch.stack([_log_densities(model, modality, x, batch) for x in candidates]).double()
-    peaks, ones = logs.amax(2), sparse.diags_array(np.ones(len(batch)), format="csr")
-    return _Tokens(ones, (logs - peaks[..., None]).exp().numpy() + _FLOOR, peaks)
+    peaks, x = (
+        logs.amax(2),
+        sparse.diags_array(batch.observed[modality].double().numpy(), format="csr"),
+    )
+    return _Tokens(x, (logs - peaks[..., None]).exp().numpy() + _FLOOR, peaks)
 
 
 def _log_densities(
