@@ -68,6 +68,7 @@ def run(*parts):
     parser.add_argument("parts", nargs="*", help=", ".join(by_name))
     parser.add_argument("--data", type=Path, help="the folder of real data sets")
     parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--release", type=Path, help="the folder of a release to compare with")
     options = parser.parse_args()
     for name in options.parts or by_name:
         print(f"\n{name}: {by_name[name].__doc__}")

@@ -1,22 +1,99 @@
-"""The Gibbs sampler's speed and accuracy."""
+"""The Gibbs sampler's speed, convergence and accuracy."""
 
+import os
+import pickle
+import subprocess
+import sys
 import tracemalloc
+import warnings
+from pathlib import Path
 
 import arviz as az
 import numpy as np
 import pandas as pd
-import tomotopy
+from sklearn.exceptions import ConvergenceWarning
 
-from benchmarks import peers
 from benchmarks.common import completion_perplexity, load, run, timed
 from benchmarks.speed import warm_up
 from pyro_mmlda import Concept, GibbsMMLDA, Sampling
 
+# The data's alpha and beta, its features, and a row's tokens.
+LDA_CASES = [
+    (0.1, 0.1, 100, 150),
+    (0.3, 0.3, 60, 150),
+    (0.5, 0.1, 100, 150),
+    (0.3, 0.1, 200, 150),
+    (0.5, 0.1, 500, 150),
+    (0.3, 0.5, 50, 150),
+    (0.3, 0.3, 100, 3000),
+]
+RELEASE_LENGTHS = 4, 500, 200, 10
+
+
+def make_lda(alpha, beta, n_features, n_tokens, n_rows=400, n_topics=5, seed=0):
+    rng = np.random.default_rng(seed)
+    phi = rng.dirichlet([beta] * n_features, n_topics)
+    return rng.multinomial(n_tokens, rng.dirichlet([alpha] * n_topics, n_rows) @ phi)
+
+
+def in_version(folder, **job):
+    """The answer of `gibbs_job.py`, in a process that imports the package from this folder."""
+    script = Path(__file__).with_name("gibbs_job.py")
+    answer = subprocess.run(
+        [sys.executable, script],
+        input=pickle.dumps(job),
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": str(folder.resolve())},
+        check=True,
+    )
+    return pickle.loads(answer.stdout)
+
+
+def versions(options):
+    found = {"now": Path(__file__).parents[1], "release": options.release}
+    return {name: folder for name, folder in found.items() if folder}
+
+
+def convergence(options):
+    """400 rows from 5 topics: defaults against --release with Sampling(4, 500, 200, 10)"""
+    rows = []
+    for case in LDA_CASES:
+        for seed in range(options.seeds):
+            row = dict(zip(["alpha", "beta", "features", "tokens"], case, strict=True))
+            for name, folder in versions(options).items():
+                lengths = RELEASE_LENGTHS if name == "release" else ()
+                X = make_lda(*case, seed=seed)
+                found = in_version(folder, X=X, n_topics=5, lengths=lengths, seed=seed)
+                phi = az.convert_to_dataset(found["phi"])
+                row |= {
+                    f"{name}: CPU seconds": found["fit"],
+                    f"{name}: R-hat of 95%": np.quantile(az.rhat(phi)["x"], 0.95),
+                    f"{name}: ESS of 95%": np.quantile(az.ess(phi)["x"], 0.05),
+                }
+            rows.append(row)
+    return pd.DataFrame(rows).groupby(list(rows[0])[:4], sort=False).median()
+
+
+def scoring(options):
+    """CPU seconds of score on 20,000 rows of 100 tokens, against --release"""
+    rows = {}
+    for n_topics in 5, 20:
+        X = make_lda(0.1, 0.1, 200, 100, 20_000, n_topics)
+        job = {"X": X[:1500], "n_topics": n_topics, "lengths": (1, 50, 50), "scored": X}
+        rows[f"{n_topics} topics"] = {
+            name: in_version(folder, **job)["score"] for name, folder in versions(options).items()
+        }
+    return pd.DataFrame(rows).T
+
 
 def two_layers(options):
     """17 topics over 25 categories on newsgroups20, against PAModel given as long; 2 threads"""
+    import tomotopy
+
+    from benchmarks import peers
+
     train, test = (load("newsgroups20", options, split=s).X["words"] for s in ("train", "test"))
-    sampling = Sampling(chains=1, threads=2)
+    sampling = Sampling(1, 100, 100, threads=2)
     ours = GibbsMMLDA({"text": Concept(25, ["x"])}, 17, sampling=sampling, random_state=0)
     seconds = timed(ours.fit, train)[1]
     peer = peers.with_documents(tomotopy.PAModel(k1=17, k2=25, seed=0), train)
@@ -42,10 +119,10 @@ def two_layers(options):
 
 
 def sweeps(options):
-    """one chain on the 9-input smart house, of which the first half is warm-up"""
+    """one chain on the 9-input smart house, of which the first half is warm-up, and the defaults"""
     data, rows = load("house9", options), {}
-    for n_sweeps in 10, 50, 200, 2000:
-        sampling = Sampling(1, n_sweeps // 2, n_sweeps // 2)
+    samplings = {2 * n: Sampling(1, n, n) for n in (5, 25, 100, 1000)} | {"default": Sampling()}
+    for n_sweeps, sampling in samplings.items():
         fit, seconds = timed(
             GibbsMMLDA(data.concepts, 17, sampling=sampling, random_state=0).fit, data.X
         )
@@ -56,6 +133,7 @@ def sweeps(options):
         rows[n_sweeps] = {
             "seconds": seconds,
             "ESS/s of psi phi": effective / seconds,
+            "R-hat": fit.diagnostics_["r_hat"].max(),
         } | data.accuracies(fit)
     return pd.DataFrame(rows).T
 
@@ -65,7 +143,13 @@ def robot(options):
     data, rows = load("serket_object_motion", options), []
     for weights in "auto", None:
         for seed in range(options.seeds if weights else 1):
-            estimator = GibbsMMLDA(data.concepts, 10, weights=weights, random_state=seed)
+            estimator = GibbsMMLDA(
+                data.concepts,
+                10,
+                weights=weights,
+                sampling=Sampling(2, 100, 100),
+                random_state=seed,
+            )
             fit, seconds = timed(estimator.fit, data.X)
             rows.append({"weights": str(weights), "seconds": seconds} | data.accuracies(fit))
         tracemalloc.start()
@@ -76,5 +160,6 @@ def robot(options):
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", ConvergenceWarning)
     warm_up()
-    run(two_layers, sweeps, robot)
+    run(convergence, scoring, two_layers, sweeps, robot)

@@ -14,8 +14,8 @@ from pyro_mmlda import DeepMMLDA, GibbsMMLDA, Sampling, Training, matched_accura
 
 def warm_up():
     """A process's first fit also loads compiled kernels and PyTorch's optimisers."""
-    for estimator in DeepMMLDA, GibbsMMLDA:
-        estimator(3).fit(np.eye(200))
+    DeepMMLDA(3).fit(np.eye(200))
+    GibbsMMLDA(3, sampling=Sampling(1, 30, 4)).fit(100 * np.eye(200))
 
 
 def _race(train, test, n_topics, labels=None):
@@ -25,7 +25,7 @@ def _race(train, test, n_topics, labels=None):
     }
     ours = {
         "DeepMMLDA": DeepMMLDA(n_topics, device="cpu", random_state=0),
-        "GibbsMMLDA, 1 chain": GibbsMMLDA(n_topics, sampling=Sampling(chains=1), random_state=0),
+        "GibbsMMLDA, 1 chain": GibbsMMLDA(n_topics, sampling=Sampling(1, 100, 100), random_state=0),
     }
     for name, estimator in ours.items():
         seconds = np.median([timed(estimator.fit, train)[1] for _ in range(3)])

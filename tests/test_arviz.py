@@ -158,7 +158,8 @@ def four_categories():
 @pytest.mark.parametrize("estimator", [DeepMMLDA, GibbsMMLDA])
 def test_compare_prefers_the_planted_size(estimator, four_categories):
     train, held_out = four_categories
-    fits = {n: estimator(n, random_state=0).fit(train) for n in (2, 4, 8)}
+    options = {"sampling": Sampling(draws=100)} if estimator is GibbsMMLDA else {}
+    fits = {n: estimator(n, random_state=0, **options).fit(train) for n in (2, 4, 8)}
     table = compare(fits, held_out)
     best_first = sorted(fits, key=lambda n: -fits[n].score(held_out))
     assert table.loc[best_first, "rank"].tolist() == [0, 1, 2]

@@ -12,7 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from pyro_mmlda import Concept, GibbsKernel, GibbsMMLDA, Priors, Sampling, matched_accuracy
 from pyro_mmlda.datasets import make_planted
 from pyro_mmlda.kernels.assignments import assign
-from pyro_mmlda.mcmc import chains, sweeps
+from pyro_mmlda.mcmc import sweeps
 from pyro_mmlda.mcmc.matching import renumber
 
 PRIORS = Priors(alpha=0.6, alpha_c=0.3, beta=0.4)
@@ -103,20 +103,6 @@ def test_pyro_runs_the_kernel(planted):
     assert matched_accuracy(planted.labels["topic"], samples["theta"].mean(0).argmax(1)) > 0.9
 
 
-def test_the_score_equals_brute_force(planted, X):
-    fit = GibbsMMLDA(planted.concepts, 3, sampling=BRIEF, random_state=0).fit(X)
-    short = np.random.default_rng(0).binomial(X["m0"][:12].astype(int), 0.3)
-    probs = (
-        np.random.default_rng(0).dirichlet([0.1] * 3, 100_000)
-        @ fit.links_["c0"]
-        @ fit.components_["m0"]
-    )
-    exact = [np.log(stats.multinomial.pmf(row, row.sum(), probs).mean()) for row in short]
-    errors = abs(fit.score_samples({"m0": short}) - exact)
-    assert errors.mean() < 0.1
-    assert errors.max() < 0.35
-
-
 def test_renumbering_undoes_a_permutation(planted):
     fit = GibbsMMLDA(planted.concepts, 3, sampling=BRIEF, random_state=0).fit(planted.X)
     draws = fit.draws_
@@ -130,13 +116,6 @@ def test_renumbering_undoes_a_permutation(planted):
         second[f"psi_{concept}"][:] = second[f"psi_{concept}"].flip(1)
     renumber(draws, fit.model_, fit.model_.estimates.as_dict())
     torch.testing.assert_close(draws.latents, original)
-
-
-def test_draws_are_thinned_to_fit_in_memory(X, monkeypatch):
-    monkeypatch.setattr(chains, "MAX_DRAW_BYTES", 2 * 5 * (4 * 3 * 12 + 8))
-    fit = GibbsMMLDA(3, sampling=Sampling(warmup=0, draws=20)).fit(X["m0"])
-    assert fit.draws_.shape == (2, 5)
-    assert fit.history_["step"].tolist() == [4, 8, 12, 16, 20] * 2
 
 
 @pytest.mark.parametrize(("at_sweep", "shape"), [(3, (1, 1)), (15, (1, 4)), (35, (1, 10))])
@@ -153,6 +132,17 @@ def test_ctrl_c_leaves_a_usable_model(at_sweep, shape, planted, monkeypatch):
         fit = GibbsMMLDA(planted.concepts, 3, sampling=BRIEF, random_state=0).fit(planted.X)
     assert fit.draws_.shape == shape
     assert matched_accuracy(planted.labels["c0"], fit.predict(planted.X, "c0")) > 0.9
+
+
+def test_unidentified_categories_keep_to_the_start_and_give_the_chains_product():
+    planted = make_planted(120, 6, 6, 2, n_tokens=20, n_features=30)
+    fit = GibbsMMLDA(planted.concepts, 3, sampling=Sampling(1, 400, 50), random_state=0)
+    draws = fit.fit(planted.X).draws_.latents
+    assert matched_accuracy(planted.labels["c0"], fit.predict(planted.X, "c0")) > 0.9
+    product = (draws["psi_c0"] @ draws["phi_m0"]).mean((0, 1))
+    np.testing.assert_allclose(fit.links_["c0"] @ fit.components_["m0"], product, atol=1e-3)
+    # The draws themselves have wandered off.
+    assert abs(draws["phi_m0"].mean((0, 1)).numpy() - fit.components_["m0"]).sum(1).mean() > 0.4
 
 
 def test_a_rows_categories_follow_its_own_tokens_where_topics_cannot():

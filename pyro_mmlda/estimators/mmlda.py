@@ -222,7 +222,7 @@ class GibbsMMLDA(TopicEstimator):
     def diagnostics_(self) -> pd.DataFrame:
         """R-hat and the effective sample size of `draws_`, for each modality and the likelihood.
 
-        `r_hat` and `ess` are the figures that 95% of a quantity's entries reach.
+        95% of a quantity's entries reach `r_hat` and `low_ess`, and half of them reach `ess`.
         """
         self._check_fitted()
         return self.modules_.diagnostics()

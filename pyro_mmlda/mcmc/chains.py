@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.mcmc.monitor import Monitor
 from pyro_mmlda.mcmc.moves import Moves, Position
 from pyro_mmlda.mcmc.sampling import Draws, Lengths, Sampling
 from pyro_mmlda.mcmc.sweeps import Sampler, dispersed
 from pyro_mmlda.models import sites
-from pyro_mmlda.models.calls import calling
 from pyro_mmlda.models.dirichlet import DirichletModel
 from pyro_mmlda.runtime import interrupts
 from pyro_mmlda.runtime.isolation import numpy_generator
@@ -30,7 +30,7 @@ class Chains:
     def __init__(
         self, model: DirichletModel, batch: Batch, sampling: Sampling, capacity: int
     ) -> None:
-        self.model, self.batch = model, batch
+        self.model, self.weights, self.monitor = model, batch.weights, Monitor(model, batch)
         self.moves = Moves(Sampler(model, batch, numpy_generator(), sampling.threads))
         self.rngs = [numpy_generator() for _ in range(sampling.chains)]
         self.positions: dict[int, Position] = {}
@@ -86,13 +86,13 @@ class Chains:
 
     def _note(self, chain: int, position: Position) -> None:
         values = self.moves.sampler.values_of(position.state)
-        terms = _log_likelihoods(self.model, values, self.batch)
+        terms = self.monitor.log_likelihoods(position.state, values)
         means = {
             f"log_likelihood/{sites.observation(m)}": t.mean().item() for m, t in terms.items()
         }
         self.records.append((chain, position.step, means))
         if position.step > self.lengths.warmup:
-            weighted = [t.double() * self.batch.weights[m] for m, t in terms.items()]
+            weighted = [t * self.weights[m] for m, t in terms.items()]
             values[FIT] = torch.stack(weighted).sum()
             for name, stored in self.stored.items():
                 stored[chain, self.n_kept[chain]] = values[name]
@@ -102,18 +102,3 @@ class Chains:
 def one_draw(model: DirichletModel) -> dict[str, Tensor]:
     """The model's estimates in the form of a stored draw."""
     return model.estimates.as_dict() | {FIT: torch.zeros((), dtype=torch.float64)}
-
-
-def _log_likelihoods(
-    model: DirichletModel, values: dict[str, Tensor], batch: Batch
-) -> dict[str, Tensor]:
-    """Each modality's unweighted log-likelihood of each row, which is 0 where it is missing."""
-    top = model.structure.top
-    with calling(batch.unweighted(), values):
-        proportions = model.spread({top: values[sites.proportions(top)]})
-        return {
-            name: model.likelihoods[name](model.mix(name, proportions), 1)
-            .log_prob(x)
-            .where(batch.observed[name], 0)
-            for name, x in batch.values.items()
-        }

@@ -17,9 +17,11 @@ from pyro_mmlda.models.dirichlet import DirichletModel
 
 GOOD_R_HAT = 1.05
 GOOD_ESS = 100
+GOOD_LOW_ESS = 50
+"""About what the R-hat implies. With less, a good R-hat would be luck."""
 GOOD_SHARE = 0.95
 """Among thousands of entries a few look bad by chance, however well the chains mix."""
-_MAX_ENTRIES = 2000
+_MAX_ENTRIES = 4000
 _FEWEST_DRAWS = 4
 
 
@@ -35,20 +37,26 @@ def diagnose(draws: Draws, model: DirichletModel) -> pd.DataFrame:
         r_hat, ess = r_hat_and_ess(entries[..., chosen].astype(float))
         rows[name] = {
             "r_hat": np.quantile(r_hat, GOOD_SHARE, method="higher"),
-            "ess": np.quantile(ess, 1 - GOOD_SHARE, method="lower"),
             "worst_r_hat": r_hat.max(),
-            "worst_ess": ess.min(),
+            "ess": np.median(ess),
+            "low_ess": np.quantile(ess, 1 - GOOD_SHARE, method="lower"),
         }
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("quantity")
-    return table.assign(converged=(table["r_hat"] <= GOOD_R_HAT) & (table["ess"] >= GOOD_ESS))
+    return table.assign(converged=(table["r_hat"] <= GOOD_R_HAT) & (ess_reached(table) >= 1))
+
+
+def ess_reached(table: pd.DataFrame) -> pd.Series:
+    """The share of the wanted effective draws that each quantity has."""
+    return (table["ess"] / GOOD_ESS).clip(upper=table["low_ess"] / GOOD_LOW_ESS)
 
 
 def describe_failure(table: pd.DataFrame) -> str:
-    r_hat, ess = table["r_hat"], table["ess"]
+    r_hat, poorest = table["r_hat"], table.loc[ess_reached(table).idxmin()]
     return (
-        f"R-hat is {r_hat.max():.3f} for {r_hat.idxmax()} and the effective sample size is "
-        f"{ess.min():.0f} for {ess.idxmin()}, where {GOOD_SHARE:.0%} of the entries should have "
-        f"at most {GOOD_R_HAT} and at least {GOOD_ESS}"
+        f"{GOOD_SHARE:.0%} of the entries of {r_hat.idxmax()} have an R-hat of at most "
+        f"{r_hat.max():.3f} (wanted: {GOOD_R_HAT}). The effective sample size (ESS) of "
+        f"{poorest.name} is {poorest['ess']:.0f} at the median (wanted: {GOOD_ESS}), and at least "
+        f"{poorest['low_ess']:.0f} for {GOOD_SHARE:.0%} (wanted: {GOOD_LOW_ESS})."
     )
 
 

@@ -24,7 +24,7 @@ class Marginal:
 
     def __init__(self, sampler: Sampler) -> None:
         self.structure, self.vectors = sampler.model.structure, sampler.vectors
-        self.tokens = {name: _quickest(x) for name, x in sampler.tokens.items()}
+        self.tokens = {name: quickest(x) for name, x in sampler.tokens.items()}
         # Each row of a real modality is a feature of its own, as when its tokens are assigned.
         for name, vectors in self.vectors.items():
             self.tokens[name] = sparse.diags_array(vectors.n_tokens.astype(float), format="csr")
@@ -39,11 +39,7 @@ class Marginal:
         shares, total = pass_down(self.structure, theta, columns), np.zeros(len(theta))
         for name, x in self.tokens.items():
             mixed, phi = side_by_side(self.structure, shares, name), columns[sites.components(name)]
-            if isinstance(x, np.ndarray):
-                total += np.einsum("rf,rf->r", x, np.log(mixed @ phi.T))
-            else:
-                terms = x.data * np.log(probabilities(x.indptr, x.indices, mixed, phi))
-                total += sparse.csr_array((terms, x.indices, x.indptr), x.shape).sum(1)
+            total += log_kernel(x, mixed, phi)
         return total
 
     def expected_counts(self, theta: Array, columns: Arrays) -> tuple[Array, Arrays]:
@@ -68,11 +64,19 @@ class Marginal:
         return found[self.structure.top], counts
 
 
+def log_kernel(x: Tokens, proportions: Array, by_feature: Array) -> Array:
+    """Each row's sum of counts times log-probabilities."""
+    if isinstance(x, np.ndarray):
+        return np.einsum("rf,rf->r", x, np.log(proportions @ by_feature.T))
+    terms = x.data * np.log(probabilities(x.indptr, x.indices, proportions, by_feature))
+    return sparse.csr_array((terms, x.indices, x.indptr), x.shape).sum(1)
+
+
 def n_entries(x: sparse.csr_array) -> float:
     """The non-zeros that would take as long as these tokens do in their quickest form."""
     return min(x.nnz, x.shape[0] * x.shape[1] / _DENSE_SPEEDUP)
 
 
-def _quickest(x: sparse.csr_array) -> Tokens:
+def quickest(x: sparse.csr_array) -> Tokens:
     x = x.astype(float)
     return x.toarray() if n_entries(x) < x.nnz else x

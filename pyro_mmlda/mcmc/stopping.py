@@ -9,7 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.mcmc.chains import FIT, Chains, one_draw
-from pyro_mmlda.mcmc.diagnostics import GOOD_ESS, describe_failure, diagnose
+from pyro_mmlda.mcmc.diagnostics import describe_failure, diagnose, ess_reached
 from pyro_mmlda.mcmc.matching import match_draws
 from pyro_mmlda.mcmc.sampling import Draws, Lengths, Sampling
 from pyro_mmlda.models.dirichlet import DirichletModel
@@ -60,12 +60,11 @@ def _until_converged(chains: Chains, capacity: int) -> Iterator[Lengths]:
             return
         if n_steps * _GROWTH[0] > bound:
             break
-        n_steps = min(
-            bound, n_steps * float(np.clip(GOOD_ESS / (table["ess"].min() + 1), *_GROWTH))
-        )
+        growth = np.clip(1 / (ess_reached(table).min() + 1e-9), *_GROWTH)
+        n_steps = min(bound, n_steps * float(growth))
     warnings.warn(
         f"Gibbs sampling reached its bound of effort at {lengths.n_steps:,} sweeps a chain, and "
-        f"has not converged: {describe_failure(table)}. Predictions are usable, but intervals may "
+        f"has not converged. {describe_failure(table)} Predictions are usable, but intervals may "
         "mislead. See diagnostics_, and give longer lengths in Sampling(warmup, draws, thinning).",
         ConvergenceWarning,
         stacklevel=2,

@@ -1,0 +1,32 @@
+"""One timed Gibbs fit, with whichever version of the package is on the path.
+
+`benchmarks.gibbs` sends it the job, and reads the answer, as pickles.
+"""
+
+import pickle
+import sys
+import time
+import warnings
+
+import numpy as np
+
+from pyro_mmlda import GibbsMMLDA, Sampling
+
+
+def measure(X, n_topics, lengths, seed=0, scored=None):
+    # A first fit loads the compiled kernels.
+    small = np.random.default_rng(0).poisson(20, (30, 10))
+    GibbsMMLDA(2, sampling=Sampling(1, 30, 4)).fit(small).score(small)
+    begun = time.process_time()
+    fit = GibbsMMLDA(n_topics, sampling=Sampling(*lengths), random_state=seed).fit(X)
+    found = {"fit": time.process_time() - begun, "phi": fit.draws_.latents["phi_x"].numpy()}
+    if scored is not None:
+        begun = time.process_time()
+        fit.score(scored)
+        found["score"] = time.process_time() - begun
+    return found
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    pickle.dump(measure(**pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
