@@ -17,7 +17,7 @@ from pyro_mmlda.runtime.isolation import numpy_generator
 _ROUNDS = 3
 _FIRST_ROUNDS = 30
 """For a chain's first draw. Later ones begin at the theta of the draw before."""
-_LEAPFROG_STEPS = 6
+_LEAPFROG_STEPS = 10
 
 
 def add_theta(model: DirichletModel, draws: Draws, batch: Batch) -> Draws:
