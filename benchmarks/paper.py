@@ -11,14 +11,16 @@ import pandas as pd
 
 from benchmarks.common import load, run, timed
 from benchmarks.speed import warm_up
-from pyro_mmlda import RSBMMLDA, DeepMMLDA, GibbsMMLDA, plots
+from pyro_mmlda import RSBMMLDA, DeepMMLDA, GibbsMMLDA, Sampling, plots
 
 CONDITIONS = {"house4": "4 inputs", "house9": "9 inputs", "serket_object_motion": "robot"}
 
 
 def _estimators(data, seed):
     return {
-        "Gibbs": GibbsMMLDA(data.concepts, data.n_topics, random_state=seed),
+        "Gibbs": GibbsMMLDA(
+            data.concepts, data.n_topics, sampling=Sampling(2, 100, 100), random_state=seed
+        ),
         "Deep": DeepMMLDA(data.concepts, data.n_topics, random_state=seed),
         "RSB": RSBMMLDA(data.concepts, random_state=seed),
     }
