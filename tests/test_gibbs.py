@@ -58,6 +58,7 @@ def label_free(topics, features):
 )
 def test_the_chain_matches_the_enumerated_posterior(n_threads, n_sweeps, tolerance, monkeypatch):
     monkeypatch.setattr(sweeps, "_BLOCK_ENTRIES", 1)
+    monkeypatch.setattr(sweeps, "_TOKENS_TO_RELAX", 0)
     model, _, batch = GibbsMMLDA(TINY_CONCEPTS, 2, priors=PRIORS, random_state=0).build(TINY)
     sampler = sweeps.Sampler(model, batch, rng := np.random.default_rng(0), n_threads)
     assert sampler.n_threads == n_threads

@@ -84,6 +84,9 @@ def test_exported_categories_are_the_rows_own_and_new_tokens_follow_the_topics()
     own, through_topics = drawn["theta_c0"], drawn["theta"] @ drawn["psi_c0"]
     assert abs(own.mean(0) - fit.transform(planted.X, "c0")).mean() < 0.04
     assert abs(own - through_topics).mean(0).max() > 0.3
+    # Where no token fell, a small share of theta psi stays within the row's intervals.
+    small = through_topics.mean(0) < 0.003
+    assert np.median((np.median(own, 0) / np.median(through_topics, 0))[small]) > 0.5
     new = tree.posterior_predictive["x_m0"].values[0].mean(0) / 30
     gaps = [abs(new - (x @ drawn["phi_m0"]).mean(0)).sum(1).max() for x in (through_topics, own)]
     assert gaps[0] < gaps[1] / 2

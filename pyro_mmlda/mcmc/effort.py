@@ -20,16 +20,9 @@ _SITE = 60_000
 _REAL_SITE = 15 * _SITE
 
 
-def n_parameters(sampler: Sampler) -> int:
-    """The entries of theta and of every psi and phi."""
-    model = sampler.model
-    shared = sum(model.estimates[name].numel() for name in model.concentrations)
-    return shared + sampler.n_rows * model.structure.sizes[model.structure.top]
-
-
 def sweep_work(sampler: Sampler) -> float:
     structure = sampler.model.structure
-    work = _GAMMA * n_parameters(sampler) + _link_work(sampler)
+    work = _GAMMA * sampler.n_parameters + _link_work(sampler)
     for name, x in sampler.tokens.items():
         one_by_one = int(np.minimum(x.data, MANY_TOKENS).sum())
         work += _SITE + (x.nnz + one_by_one / 2) * (structure.total_categories(name) + _ENTRY)
@@ -43,7 +36,7 @@ def leapfrog_work(sampler: Sampler) -> float:
     entries = {name: n_entries(x) for name, x in sampler.tokens.items()}
     entries |= dict.fromkeys(sampler.vectors, sampler.n_rows)
     leaves = (_SITE + n * (structure.total_categories(m) + _ENTRY) for m, n in entries.items())
-    return _LEAPFROG * n_parameters(sampler) + _link_work(sampler) + sum(leaves)
+    return _LEAPFROG * sampler.n_parameters + _link_work(sampler) + sum(leaves)
 
 
 def transfer_work(transfers: Transfers) -> float:

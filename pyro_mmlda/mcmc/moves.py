@@ -29,10 +29,9 @@ class Moves:
     """Each further move is made as often as keeps its work within that of the sweeps."""
 
     def __init__(self, sampler: Sampler) -> None:
-        self.sampler, self.n_parameters = sampler, effort.n_parameters(sampler)
+        self.sampler = sampler
         self.work_per_step = sweep = effort.sweep_work(sampler)
-        n_tokens = sum(int(x.sum()) for x in sampler.tokens.values())
-        self.is_long = n_tokens >= _TOKENS_PER_PARAMETER * self.n_parameters
+        self.is_long = sampler.tokens_per_parameter >= _TOKENS_PER_PARAMETER
         if self.is_long:
             self.hamiltonian, self.transfers = Hamiltonian(sampler), Transfers(sampler)
             trajectory = _LEAPFROG_STEPS * effort.leapfrog_work(sampler)
@@ -54,9 +53,7 @@ class Moves:
                 tuning = tuning.adapted(chance, step // self.trajectory_period)
         state, counts = self.sampler.step(state, rng)
         if self.is_long and (is_warming or not tuning):
-            usage, tuning = (
-                counts.columns,
-                tuning or Tuning.first(self.n_parameters, _LEAPFROG_STEPS),
-            )
+            usage = counts.columns
+            tuning = tuning or Tuning.first(self.sampler.n_parameters, _LEAPFROG_STEPS)
             tuning = tuning._replace(scales={n: x.sum(0, dtype=float) for n, x in usage.items()})
         return Position(state, step + 1, tuning, usage)

@@ -19,7 +19,7 @@ from pyro_mmlda.data.batch import Batch, as_scipy
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.kernels.assignments import assign
-from pyro_mmlda.kernels.gammas import overrelax
+from pyro_mmlda.kernels.dirichlets import FLOOR, overrelax
 from pyro_mmlda.kernels.normals import Normals
 from pyro_mmlda.mcmc.tree import Arrays, pass_down, pass_up
 from pyro_mmlda.mcmc.vectors import Vectors
@@ -30,6 +30,8 @@ from pyro_mmlda.runtime import interrupts
 _BLOCK_ENTRIES = 60_000
 _MAX_BLOCKS = 32
 _SETTLING_SWEEPS = 10
+_TOKENS_TO_RELAX = 5
+"""With fewer for each parameter most counts are 0, and over-relaxing does not repay its cost."""
 _RELAXED_SHARE = 0.9
 """The other sweeps draw afresh, which frees a value so far out that its mirror image is refused."""
 
@@ -74,10 +76,13 @@ class Sampler:
             for rows in even_slices(slice(0, len(batch)), max(1, math.ceil(len(batch) / n_blocks)))
         ]
         self.n_threads = min(n_threads or torch.get_num_threads(), len(self.blocks))
+        self.n_parameters = sum(model.estimates[name].numel() for name in model.concentrations)
+        self.n_parameters += len(batch) * model.structure.sizes[model.structure.top]
+        self.tokens_per_parameter = sum(x.sum() for x in tokens.values()) / self.n_parameters
 
     def step(self, state: State, rng: Generator) -> tuple[State, Counts]:
         """Draw everything once."""
-        relaxed = rng.random() < _RELAXED_SHARE
+        relaxed = self.tokens_per_parameter >= _TOKENS_TO_RELAX and rng.random() < _RELAXED_SHARE
         state, counts = self.step_rows(state, rng, relaxed)
         columns = {
             name: draw_dirichlet(
@@ -204,13 +209,11 @@ def draw_dirichlet(
     concentration: Array, axis: int, rng: Generator, opposite: Array | None = None
 ) -> Array:
     """A fresh draw or, given an earlier one, a draw that tends to lie `opposite` it."""
-    if opposite is None:
-        gammas = rng.standard_gamma(concentration)
-    else:
-        totals = rng.standard_gamma(concentration.sum(axis, keepdims=True))
-        gammas = np.ascontiguousarray(opposite * totals)
-        overrelax(gammas.ravel(), concentration.ravel(), rng)
-    gammas += 1e-150  # So that no product of two underflows.
+    if opposite is not None and axis:
+        return overrelax(opposite, concentration, rng)
+    if opposite is not None:
+        return overrelax(opposite.T.copy(), concentration.T.copy(), rng).T.copy()
+    gammas = rng.standard_gamma(concentration) + FLOOR
     return gammas / gammas.sum(axis, keepdims=True)
 
 

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.random import Generator
 
 from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.mcmc.hamiltonian import Hamiltonian, Tuning
 from pyro_mmlda.mcmc.sampling import Draws
 from pyro_mmlda.mcmc.sweeps import Sampler, draw_dirichlet
@@ -42,11 +44,7 @@ def add_theta(model: DirichletModel, draws: Draws, batch: Batch) -> Draws:
 
 
 def add_categories(model: DirichletModel, draws: Draws, batch: Batch) -> Draws:
-    """Draws that have theta, each joined by the rows' own proportions in every lower concept.
-
-    Those are `Dirichlet(n + theta psi)`, where n counts the row's tokens in each category. As in
-    `fold_in`, `theta psi` counts as one more token.
-    """
+    """Draws that have theta, each joined by the rows' own proportions in every lower concept."""
     structure = model.structure
     if not structure.parents:
         return draws
@@ -63,7 +61,18 @@ def add_categories(model: DirichletModel, draws: Draws, batch: Batch) -> Draws:
             sampler.step_rows(state, rng),
         )
         for node, own in found.items():
-            drawn = draw_dirichlet(counts.nodes[node] + shares[node], 1, rng)
+            drawn = _own_proportions(counts.nodes[node], shares[node], rng)
             own[divmod(number, draws.shape[1])] = torch.from_numpy(drawn.astype(np.float32))
     named = {sites.proportions(node): own for node, own in found.items()}
     return replace(draws, latents=draws.latents | named)
+
+
+def _own_proportions(counts: Array, shares: Array, rng: Generator) -> Array:
+    """`Dirichlet(counts + shares)`: as in `fold_in`, `theta psi` counts as one more token.
+
+    That alone would be sure of 0 for a category too rare to show among the row's tokens. So one
+    without a token keeps its share, times the chance that they would all have missed it.
+    """
+    unseen = (counts == 0) * shares * np.exp(-counts.sum(1, keepdims=True) * shares)
+    rest = (1 - unseen.sum(1, keepdims=True)).clip(0)
+    return unseen + rest * draw_dirichlet(counts + shares, 1, rng)
