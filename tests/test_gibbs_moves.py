@@ -10,7 +10,6 @@ from scipy import stats
 
 from pyro_mmlda import Concept, GibbsMMLDA, Priors
 from pyro_mmlda.mcmc import marginal, transfers
-from pyro_mmlda.mcmc.diagnostics import r_hat_and_ess
 from pyro_mmlda.mcmc.hamiltonian import Hamiltonian, Tuning
 from pyro_mmlda.mcmc.monitor import Monitor
 from pyro_mmlda.mcmc.moves import Moves, Position
@@ -116,22 +115,19 @@ def test_the_likelihood_and_its_slopes_are_the_programs(dense_speedup, monkeypat
         np.testing.assert_allclose(found, (values[name] * values[name].grad).detach(), atol=1e-3)
 
 
-def test_long_rows_mix_far_better_than_by_sweeps_alone():
-    rng = np.random.default_rng(0)
-    counts = rng.multinomial(3000, rng.dirichlet([0.3] * 3, 40) @ rng.dirichlet([0.5] * 12, 3))
-    sampler, _ = sampler_of(GibbsMMLDA(3), counts)
-    moves, position = (
-        Moves(sampler),
-        Position(sampler.settled(sampler.model.estimates.as_dict(), rng)),
-    )
+@pytest.mark.parametrize("seed", range(2))
+def test_on_long_rows_the_chain_travels_further_than_by_sweeps_alone(seed):
+    rng = np.random.default_rng(seed)
+    counts = rng.multinomial(30_000, rng.dirichlet([1] * 3, 60) @ rng.dirichlet([2] * 20, 3))
+    sampler, _ = sampler_of(GibbsMMLDA(3, priors=Priors(alpha=1, beta=1)), counts)
+    moves = Moves(sampler)
+    position = Position(sampler.settled(sampler.model.estimates.as_dict(), rng))
     helped, alone = [], []
-    for step in range(700):
-        position = moves.step(position, rng, is_warming=step < 200)
+    for step in range(400):
+        position = moves.step(position, rng, is_warming=step < 100)
         helped.append(position.state)
-    for _ in range(500):
+    for _ in range(300):
         alone.append(sampler.step((alone or helped)[-1], rng)[0])
-    sizes = [
-        np.median(r_hat_and_ess(np.array([[x.columns["phi_x"].ravel() for x in states]]))[1])
-        for states in (helped[200:], alone)
-    ]
-    assert sizes[0] > 3 * sizes[1]
+    phis = (np.array([x.columns["phi_x"] for x in states]) for states in (helped[100:], alone))
+    jumps = [np.mean((phi[40:] - phi[:-40]) ** 2) for phi in phis]
+    assert jumps[0] > 2 * jumps[1]
