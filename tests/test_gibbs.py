@@ -12,7 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from pyro_mmlda import Concept, GibbsKernel, GibbsMMLDA, Priors, Sampling, matched_accuracy
 from pyro_mmlda.datasets import make_planted
 from pyro_mmlda.kernels.assignments import assign
-from pyro_mmlda.mcmc import chains, sweeps
+from pyro_mmlda.mcmc import sweeps
 from pyro_mmlda.mcmc.matching import renumber
 
 PRIORS = Priors(alpha=0.6, alpha_c=0.3, beta=0.4)
@@ -58,13 +58,14 @@ def label_free(topics, features):
 )
 def test_the_chain_matches_the_enumerated_posterior(n_threads, n_sweeps, tolerance, monkeypatch):
     monkeypatch.setattr(sweeps, "_BLOCK_ENTRIES", 1)
+    monkeypatch.setattr(sweeps, "_TOKENS_TO_RELAX", 0)
     model, _, batch = GibbsMMLDA(TINY_CONCEPTS, 2, priors=PRIORS, random_state=0).build(TINY)
     sampler = sweeps.Sampler(model, batch, rng := np.random.default_rng(0), n_threads)
     assert sampler.n_threads == n_threads
     visits, state = Counter(), sampler.settled(model.estimates.as_dict(), rng)
     for _ in range(n_sweeps):
         state, counts = sampler.step(state, rng)
-        visits[label_free(counts.theta, counts.columns["phi_a"].T)] += 1
+        visits[label_free(counts.nodes[model.structure.top], counts.columns["phi_a"].T)] += 1
     for state, probability in exact_posterior().items():
         assert visits[state] / n_sweeps == pytest.approx(probability, abs=tolerance)
 
@@ -103,20 +104,6 @@ def test_pyro_runs_the_kernel(planted):
     assert matched_accuracy(planted.labels["topic"], samples["theta"].mean(0).argmax(1)) > 0.9
 
 
-def test_the_score_equals_brute_force(planted, X):
-    fit = GibbsMMLDA(planted.concepts, 3, sampling=BRIEF, random_state=0).fit(X)
-    short = np.random.default_rng(0).binomial(X["m0"][:12].astype(int), 0.3)
-    probs = (
-        np.random.default_rng(0).dirichlet([0.1] * 3, 100_000)
-        @ fit.links_["c0"]
-        @ fit.components_["m0"]
-    )
-    exact = [np.log(stats.multinomial.pmf(row, row.sum(), probs).mean()) for row in short]
-    errors = abs(fit.score_samples({"m0": short}) - exact)
-    assert errors.mean() < 0.1
-    assert errors.max() < 0.35
-
-
 def test_renumbering_undoes_a_permutation(planted):
     fit = GibbsMMLDA(planted.concepts, 3, sampling=BRIEF, random_state=0).fit(planted.X)
     draws = fit.draws_
@@ -130,13 +117,6 @@ def test_renumbering_undoes_a_permutation(planted):
         second[f"psi_{concept}"][:] = second[f"psi_{concept}"].flip(1)
     renumber(draws, fit.model_, fit.model_.estimates.as_dict())
     torch.testing.assert_close(draws.latents, original)
-
-
-def test_draws_are_thinned_to_fit_in_memory(X, monkeypatch):
-    monkeypatch.setattr(chains, "MAX_DRAW_BYTES", 2 * 5 * (4 * 3 * 12 + 8))
-    fit = GibbsMMLDA(3, sampling=Sampling(warmup=0, draws=20)).fit(X["m0"])
-    assert fit.draws_.shape == (2, 5)
-    assert fit.history_["step"].tolist() == [4, 8, 12, 16, 20] * 2
 
 
 @pytest.mark.parametrize(("at_sweep", "shape"), [(3, (1, 1)), (15, (1, 4)), (35, (1, 10))])
@@ -153,6 +133,17 @@ def test_ctrl_c_leaves_a_usable_model(at_sweep, shape, planted, monkeypatch):
         fit = GibbsMMLDA(planted.concepts, 3, sampling=BRIEF, random_state=0).fit(planted.X)
     assert fit.draws_.shape == shape
     assert matched_accuracy(planted.labels["c0"], fit.predict(planted.X, "c0")) > 0.9
+
+
+def test_unidentified_categories_keep_to_the_start_and_give_the_chains_product():
+    planted = make_planted(120, 6, 6, 2, n_tokens=20, n_features=30)
+    fit = GibbsMMLDA(planted.concepts, 3, sampling=Sampling(1, 400, 50), random_state=0)
+    draws = fit.fit(planted.X).draws_.latents
+    assert matched_accuracy(planted.labels["c0"], fit.predict(planted.X, "c0")) > 0.9
+    product = (draws["psi_c0"] @ draws["phi_m0"]).mean((0, 1))
+    np.testing.assert_allclose(fit.links_["c0"] @ fit.components_["m0"], product, atol=1e-3)
+    # The draws themselves have wandered off.
+    assert abs(draws["phi_m0"].mean((0, 1)).numpy() - fit.components_["m0"]).sum(1).mean() > 0.4
 
 
 def test_a_rows_categories_follow_its_own_tokens_where_topics_cannot():

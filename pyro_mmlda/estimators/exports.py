@@ -71,7 +71,7 @@ def export_nuts(
     plan = choose_groups(groups, engine.why_no_loo(source, refitted=shared))
     model = engine.exported_model(shared)
     footprint = export.footprint_of(model, source.take(slice(0, 1)), len(source))
-    plan = plan.within(footprint, sampling.chains * sampling.draws, max_bytes)
+    plan = plan.within(footprint, sampling.chains * sampling.lengths.draws, max_bytes)
     return _labelled(
         engine, model, source, source.whole(), engine.nuts(source, sampling, shared), plan
     )
