@@ -45,19 +45,23 @@ def posterior():
     ]
 
 
-def assert_invariant(sampler, states, move, moving):
+def assert_invariant(sampler, states, move, moving, repeats):
+    """Moved posterior draws must have the statistics that they had."""
     changes, rng, likelihood = (
         defaultdict(list),
         np.random.default_rng(2),
         marginal.Marginal(sampler),
     )
     for before in states:
-        after = move(before, rng)
+        after = before
+        for _ in range(repeats):
+            after = move(after, rng)
         for sign, state in (-1, before), (1, after):
-            changes["fit"].append(sign * likelihood.log_likelihood(*state[:2]).sum())
+            changes["fit", "all"].append(sign * likelihood.log_likelihood(*state[:2]).sum())
             for name, x in (state.columns | {"theta": state.theta}).items():
-                changes[name].append(sign * np.log(x).sum())
-    for name, signed in changes.items():
+                changes[name, "all"].append(sign * np.log(x).sum())
+                changes[name, "first"].append(sign * np.sqrt(x[0]).sum())
+    for (name, _), signed in changes.items():
         paired = np.reshape(signed, (-1, 2)).sum(1)
         assert (np.mean(abs(paired) > 1e-6) > 0.3) == (name in {"fit", *moving}), name
         assert abs(paired.mean()) <= 3.3 * stats.sem(paired) + 1e-9, name
@@ -68,7 +72,13 @@ def test_a_trajectory_keeps_the_posterior(posterior, shared):
     sampler, states = posterior
     scales = {name: np.full(states[0].columns[name].shape[1], 2.0) for name in shared}
     step, tuning = Hamiltonian(sampler).step, Tuning(0.7, 5, scales)
-    assert_invariant(sampler, states, lambda x, rng: step(x, tuning, rng)[0], ["theta", *shared])
+    assert_invariant(
+        sampler,
+        states,
+        lambda x, rng: step(x, tuning, rng)[0],
+        ["theta", *shared],
+        1 if shared else 3,
+    )
 
 
 def test_transfers_keep_the_posterior(posterior, monkeypatch):
@@ -76,11 +86,7 @@ def test_transfers_keep_the_posterior(posterior, monkeypatch):
     sampler, states = posterior
     step = transfers.Transfers(sampler).step
     usage = {name: np.ones(x.shape) for name, x in states[0].columns.items()}
-
-    def thrice(state, rng):
-        return step(step(step(state, usage, rng), usage, rng), usage, rng)
-
-    assert_invariant(sampler, states, thrice, ["phi_a", "phi_w"])
+    assert_invariant(sampler, states, lambda x, rng: step(x, usage, rng), ["phi_a", "phi_w"], 6)
 
 
 def test_an_over_relaxed_draw_keeps_its_dirichlet_and_lies_opposite():
