@@ -42,7 +42,7 @@ def _draw(name, data, fits):
 
 
 def experiment(options):
-    """means over seeds, with default settings"""
+    """means over seeds, with default settings but for the length of the Gibbs chains"""
     rows = []
     for name in list(CONDITIONS)[: 3 if options.data else 2]:
         for seed in range(options.seeds):

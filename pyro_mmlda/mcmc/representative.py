@@ -13,6 +13,7 @@ from pyro_mmlda.models.dirichlet import DirichletModel
 
 _LINK_STEPS = 30
 _JOINT_STEPS = 300
+_SETTLED = 3e-4
 
 
 def representative(
@@ -40,13 +41,21 @@ def representative(
     }
     # The topics may have changed since the start, so they first find their categories again.
     found |= {name: (found[name] + 1 / found[name].shape[1]) / 2 for name in links}
-    for moving in [links] * _LINK_STEPS + [links | components] * _JOINT_STEPS:
-        found |= _em_step(model, found, moving, targets)
+    for moving, n_steps in (links, _LINK_STEPS), (links | components, _JOINT_STEPS):
+        for _ in range(n_steps):
+            moved = _em_step(model, found, moving, targets)
+            change = max((x - found[name]).abs().sum(1).max() for name, x in moved.items())
+            found |= moved
+            if change < _SETTLED:
+                break
     return found
 
 
 def _free_concepts(model: DirichletModel) -> list[str]:
-    """Those with more categories than a node above. Normals would tell the categories apart."""
+    """Those with at least as many categories as a node above, and no normals to tell them apart.
+
+    With just as many, nothing but the bounds at 0 limits the factors.
+    """
     structure = model.structure
     anchored = {
         node
@@ -54,11 +63,11 @@ def _free_concepts(model: DirichletModel) -> list[str]:
         for owner in structure.owners(name)
         for node in structure.lineage(owner)
     }
-    return [c for c in structure.parents if _is_wider(structure, c) and c not in anchored]
+    return [c for c in structure.parents if _is_as_wide(structure, c) and c not in anchored]
 
 
-def _is_wider(structure: Structure, node: str) -> bool:
-    return any(structure.sizes[node] > structure.sizes[above] for above in structure.lineage(node))
+def _is_as_wide(structure: Structure, node: str) -> bool:
+    return structure.sizes[node] >= min(structure.sizes[x] for x in structure.lineage(node)[1:])
 
 
 @torch.enable_grad()
