@@ -15,7 +15,7 @@ from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.calls import drawn
 
-_PRIOR_SCALE = 2.5
+PRIOR_SCALE = 2.5
 """Of the effect of one level, or of one standard deviation. It only restrains rare features."""
 
 
@@ -51,31 +51,31 @@ class Effects(nn.Module):
         self.gram = design.T @ design / len(design)
 
     def site_prior(self) -> TorchDistribution:
-        return dist.Normal(torch.zeros_like(self.weight), _PRIOR_SCALE).to_event(2)
+        return dist.Normal(torch.zeros_like(self.weight), PRIOR_SCALE).to_event(2)
 
-    def draw_about_estimate(self, information: Tensor) -> Tensor:
-        """Weights from their posterior, given all rows' information about the outputs.
+    def contrasts(self) -> tuple[Tensor, Tensor]:
+        """The variances of the training design along its axes, and the (columns, axes) themselves.
 
-        That is a matrix, or its diagonal. The intercept stays, since other sites play its part.
+        What no row can show, such as a shift of all of a covariate's levels alike, has no axis.
         """
-        strengths, contrasts = torch.linalg.eigh(self.gram[:-1, :-1])
-        known, outputs = (
-            torch.linalg.eigh(information) if information.dim() > 1 else (information, None)
-        )
-        precisions = (strengths[:, None] * known).clamp_min(0) + _PRIOR_SCALE**-2
-        # What no row's design can show, such as a shift of all levels alike, means nothing.
-        moves = (strengths > 1e-5)[:, None] * torch.randn_like(precisions) * precisions.rsqrt()
-        moves = contrasts @ (moves if outputs is None else moves @ outputs.T)
-        return self.weight + pad(moves, (0, 0, 0, 1))
+        variances, axes = torch.linalg.eigh(self.gram[:-1, :-1])
+        return variances[variances > 1e-5], axes[:, variances > 1e-5]
+
+    def moved(self, moves: Tensor) -> Tensor:
+        """The weights after (axes, outputs) moves. The intercept's part is played by other sites."""
+        return self.weight + pad(self.contrasts()[1] @ moves, (0, 0, 0, 1))
 
     def log_prior(self) -> Tensor:
-        return self.weight.square().sum() * (-0.5 / _PRIOR_SCALE**2)
+        return self.weight.square().sum() * (-0.5 / PRIOR_SCALE**2)
 
     def per_unit(self) -> dict[str, Tensor]:
         """For each covariate, (columns, outputs): the effect of 1 more, in its own units."""
         slopes = self._present_weight()[:-1] / self.scale[:, None]
+        return self._by_covariate(slopes, 0)
+
+    def _by_covariate(self, joined: Tensor, dim: int) -> dict[str, Tensor]:
         widths = [len(encoding.centre) for encoding in self.encodings.values()]
-        return dict(zip(self.encodings, slopes.split(widths), strict=True))
+        return dict(zip(self.encodings, joined.split(widths, dim), strict=True))
 
     def _present_weight(self) -> Tensor:
         weight = drawn(self.site)
@@ -89,6 +89,12 @@ class PrevalenceEffects(Effects):
         super().__init__(encodings, n_latents)
         self.site = sites.weights(None)
         self.unexplained = nn.Parameter(torch.tensor(1.0))
+
+    def drawn_covariates(self, n_rows: int) -> dict[str, Tensor]:
+        """Normal ones, with the means and covariances of the training rows'."""
+        variances, axes = self.contrasts()
+        design = torch.randn(n_rows, len(variances)) * variances.sqrt() @ axes.T
+        return self._by_covariate(self.centre + design * self.scale, 1)
 
     def remaining_spread(self) -> Tensor:
         """A share of the prior's scale. It is at most 1, which rows of one class would exceed."""

@@ -38,9 +38,10 @@ def from_graph(density: RowDensity, points: Tensor, _: Frame | None) -> Frame:
         matrices = link.curvature(z, of_shares, precision * (z - prior.mean))
         matrices.diagonal(0, 1, 2).add_(precision)
         factors[name] = factor = _inverse_root(matrices)
-        if node in structure.parents:
+        if node in structure.parents or model.prevalence_effects:
             gains[name] = factor @ (factor.mT * precision[:, None])
             origins[name] = z - times(gains[name], prior.mean)
+        if node in structure.parents:
             # With this latent integrated out, so much is known of its prior's mean.
             of_mean = torch.diag_embed(precision) - precision[..., None] * gains[name]
             logits = model.nodes[structure.parents[node]].present_logits()[node]

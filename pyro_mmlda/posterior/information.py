@@ -21,6 +21,7 @@ from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.deep import DeepModel
+from pyro_mmlda.models.effects import PrevalenceEffects
 from pyro_mmlda.models.traces import random_sites
 from pyro_mmlda.posterior.row_density import RowDensity, Run, Tensors
 from pyro_mmlda.posterior.rows import RowPosteriors
@@ -51,8 +52,8 @@ class Information(NamedTuple):
     """For each node, the (rows, size) posterior mean proportions of the drawn rows."""
     of_mixing: Tensor
     """About the entries of the `Mixing` matrices, one after another."""
-    of_effects: Tensors
-    """By site, about the outputs of those effects."""
+    of_content: Tensors
+    """By site, about each feature's shift by covariates of content."""
 
 
 class Mixing(NamedTuple):
@@ -62,10 +63,15 @@ class Mixing(NamedTuple):
     """The children, with their parents, whose B is among them."""
     leaks: list[str]
     """The concepts in which category j may take on a share E_jk of category k's features."""
+    prevalence: PrevalenceEffects | None
+    """The last of them has the moves of its weights."""
 
     def shapes(self, sizes: Mapping[str, int]) -> list[tuple[int, int]]:
-        pairs = [(parent, child) for child, parent in self.links.items()]
-        return [(sizes[a], sizes[b]) for a, b in [*pairs, *((c, c) for c in self.leaks)]]
+        found = [(sizes[parent], sizes[child]) for child, parent in self.links.items()]
+        found += [(sizes[concept], sizes[concept]) for concept in self.leaks]
+        if self.prevalence:
+            found.append((len(self.prevalence.contrasts()[0]), self.prevalence.weight.shape[1]))
+        return found
 
 
 @torch.no_grad()
@@ -90,9 +96,8 @@ def simulated_information(
             for node, found in shares.items():
                 found.append(means.pop(sites.proportions(node)).float())
             for name, x in means.items():
-                is_matrix = is_full if name == _MIXING else name == sites.weights(None)
                 x = x.double()
-                totals[name] += x.T @ x if is_matrix else x.square().sum(0)
+                totals[name] += x.T @ x if is_full and name == _MIXING else x.square().sum(0)
     scaled = {name: x * (experience.n_rows / n_rows) for name, x in totals.items()}
     of_mixing = scaled.pop(_MIXING)
     return Information({node: torch.cat(x) for node, x in shares.items()}, of_mixing, scaled)
@@ -111,6 +116,8 @@ def _simulate(
             weights[name] = tokens / length
         totals[name] = length * blank.totals[name]
     batch = replace(blank, totals=totals, weights=weights)
+    if model.prevalence_effects:
+        batch.covariates.update(model.prevalence_effects.drawn_covariates(len(batch)))
     found = random_sites(poutine.trace(poutine.condition(model, shared)).get_trace(batch))
     values: dict[str, Values] = {}
     observed = {}
@@ -148,7 +155,10 @@ def _scores(density: RowDensity, run: Run, mixing: Mixing) -> Tensors:
             torch.add, (slopes[model.likelihoods[m]] for m in structure.members[concept])
         )
         matrices.append(theta[concept][:, :, None] * (slope[:, None] - slope[:, :, None]))
-    scores = {effects.site: slopes[effects] for effects in model.effects().values()}
+    if effects := model.prevalence_effects:
+        design = effects.design(density.batch)[:, :-1] @ effects.contrasts()[1]
+        matrices.append(design[:, :, None] * slopes[effects][:, None])
+    scores = {x.site: slopes[x] for modality, x in model.effects().items() if modality is not None}
     scores[_MIXING] = torch.cat([matrix.flatten(1) for matrix in matrices], 1)
     return scores | {name: theta[node] for node, name in names.items()}
 

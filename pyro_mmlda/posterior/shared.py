@@ -9,6 +9,7 @@ from torch import Tensor
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.bayesian import BayesianModel
+from pyro_mmlda.models.effects import PRIOR_SCALE
 from pyro_mmlda.models.likelihoods import Mixture
 from pyro_mmlda.models.likelihoods.base import Usage
 from pyro_mmlda.models.priors import normal_scale
@@ -33,9 +34,11 @@ class SharedPosterior:
     ) -> None:
         """`parts` are the concepts whose rows mix their categories."""
         self.bayesian, model, structure = bayesian, bayesian.model, bayesian.structure
-        self.mixing = Mixing(bayesian.parents, [c for c in parts if self._may_leak(c)])
+        self.mixing = Mixing(
+            bayesian.parents, list(filter(self._may_leak, parts)), model.prevalence_effects
+        )
         found = simulated_information(model, blank_batch, shared, experience, self.mixing)
-        self.of_effects, self.usages = found.of_effects, {}
+        self.of_content, self.usages = found.of_content, {}
         for name, decoder in bayesian.decoders.items():
             shares = model.mix(name, found.shares)
             total = experience.n_observed[name] * experience.token_weight(name, decoder.kind)
@@ -50,17 +53,20 @@ class SharedPosterior:
         values: Tensors = {}
         for name, decoder in self.bayesian.decoders.items():
             values |= decoder.draw_about_estimates(self.usages[name], model.priors.beta[name])
-        for effects in model.effects().values():
-            values[effects.site] = effects.draw_about_estimate(
-                self.of_effects[effects.site].float()
+        for effects in (x for x in model.effects().values() if x.site in self.of_content):
+            known = effects.contrasts()[0][:, None] * self.of_content[effects.site].float()
+            values[effects.site] = effects.moved(
+                torch.randn_like(known) / (known + PRIOR_SCALE**-2).sqrt()
             )
         matrices = iter(self._draw_mixing())
         for child, parent in self.mixing.links.items():
             logits = model.nodes[parent].present_logits()[child] + next(matrices)
             values[sites.links(child)] = logits.softmax(1)
-        for concept, leaks in zip(self.mixing.leaks, matrices, strict=True):
+        for concept, leaks in zip(self.mixing.leaks, matrices, strict=False):
             for site in map(sites.components, model.structure.members[concept]):
                 values[site] = _leaked(values[site], leaks)
+        if prevalence := self.mixing.prevalence:
+            values[prevalence.site] = prevalence.moved(next(matrices))
         return values
 
     def _may_leak(self, concept: str) -> bool:
@@ -75,6 +81,7 @@ class SharedPosterior:
         priors, sizes = self.bayesian.model.priors, self.bayesian.structure.sizes
         scales = [normal_scale(priors.alpha_c[c], sizes[c]) for c in self.mixing.links]
         scales += [_LEAK_SCALE / sizes[c] for c in self.mixing.leaks]
+        scales += [PRIOR_SCALE] * bool(self.mixing.prevalence)
         counts = torch.tensor([math.prod(shape) for shape in self.shapes], dtype=torch.long)
         of_priors = information.new_tensor(scales).pow(-2).repeat_interleave(counts)
         if information.dim() == 1:
