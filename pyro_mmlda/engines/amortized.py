@@ -125,6 +125,9 @@ class AmortizedEngine(Engine):
         found = self._shared_sites(self.empty_rows(2)) if self.guide.follows else {}
         return {name: site["value"] for name, site in found.items()}
 
+    def draw_latents(self, batch: Batch) -> dict[str, Tensor]:
+        return draw_from_guide(self.model, self.guide, batch, 1).each(batch.rows.device)[0]
+
     def n_exported_draws(self, n_draws: int | None) -> int:
         return n_draws or _N_EXPORTED_DRAWS
 

@@ -88,6 +88,10 @@ class Engine(nn.Module):
         """Values of the latents that rows share, from which to generate new rows."""
         raise NotImplementedError
 
+    def draw_latents(self, batch: Batch) -> dict[str, Tensor]:
+        """One draw of every latent site, from what is observed of some rows."""
+        raise NotImplementedError
+
     def n_exported_draws(self, n_draws: int | None) -> int:
         """The number of draws, over all chains, that `posterior` will give."""
         raise NotImplementedError
@@ -131,6 +135,15 @@ class Engine(nn.Module):
         """The typical proportions of all that lies below a node's."""
         with self.at_fit(self.blank_batch(theta.shape[-2])):
             return self.model.spread({node: theta})
+
+    def links(self) -> dict[str, Tensor]:
+        """For each concept that has a parent, (the parent's categories, its own) probabilities."""
+        structure, origin = self.model.structure, self.model.origin
+        below = {
+            parent: self.spread(parent, torch.eye(structure.sizes[parent]).to(origin))
+            for parent in set(structure.parents.values())
+        }
+        return {child: below[parent][child] for child, parent in structure.parents.items()}
 
     @torch.no_grad()
     def expected(

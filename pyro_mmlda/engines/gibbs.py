@@ -77,6 +77,10 @@ class GibbsEngine(Engine):
     def draw_shared(self) -> dict[str, Tensor]:
         return self.model.estimates.as_dict()
 
+    def draw_latents(self, batch: Batch) -> dict[str, Tensor]:
+        fitted = Draws("", {name: x[None, None] for name, x in self.draw_shared().items()})
+        return add_theta(self.model, fitted, batch).each()[0]
+
     def n_exported_draws(self, n_draws: int | None) -> int:
         n_chains, n_each = self.stored_draws().thinned(n_draws).shape
         return n_chains * n_each

@@ -124,6 +124,7 @@ class DeepMMLDA(TopicEstimator):
             new.history_ = pd.concat([self.history_, pd.DataFrame(records)], ignore_index=True)
             added = new._count_categories(data)
             new.category_sizes_ = {c: n + added[c] for c, n in self.category_sizes_.items()}
+            new.familiar_ = self.familiar_ and new._familiar_with(self.familiar_, data)
             new.fitted_parameters_ = parameters
             self.__dict__ = new.__dict__
         return self

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from pyro_mmlda.data.covariates import Covariates, Encoding
@@ -21,12 +22,24 @@ from pyro_mmlda.growth.controller import Growth
 from pyro_mmlda.io import archive
 from pyro_mmlda.mcmc.sampling import Sampling
 from pyro_mmlda.models.priors import Concentrations, Priors
+from pyro_mmlda.novelty.centres import Centres, Trend
+from pyro_mmlda.novelty.familiar import Familiar, FamiliarNode
+from pyro_mmlda.novelty.features import CountFeatures, RealFeatures
+from pyro_mmlda.novelty.references import References
 from pyro_mmlda.start.choices import Choice
 from pyro_mmlda.svi.training import Training
 
+_SMALL_ARRAY = 100
 _RECORDS = {
     record.__name__: record
     for record in (
+        Centres,
+        CountFeatures,
+        Familiar,
+        FamiliarNode,
+        RealFeatures,
+        References,
+        Trend,
         Choice,
         Concentrations,
         Concept,
@@ -61,7 +74,8 @@ def write(
     path: str | os.PathLike[str], description: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> None:
     _check_finite(tensors)  # Or a file that cannot be loaded would replace one that can.
-    archive.write(path, _encode(description), tensors)
+    arrays: dict[str, Tensor] = {}
+    archive.write(path, _encode(description, arrays), {**tensors, **arrays})
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -69,7 +83,7 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor
     version, document, tensors = archive.read(path, "model")
     with archive.refusing_damage(path, "model"):
         _check_finite(tensors)
-        description = _decode(document)
+        description = _decode(document, tensors)
         if version == 1:
             from_format_1(description, tensors)
     return description, tensors
@@ -81,36 +95,54 @@ def _check_finite(tensors: Mapping[str, Tensor]) -> None:
             raise ValueError(f"the parameter {name!r} holds NaN or infinity")
 
 
-def _encode(value: Any) -> Any:
-    """Every JSON object is `{"type": ..., "value": ...}`, so no user's key passes for a tag."""
+def _encode(value: Any, arrays: dict[str, Tensor]) -> Any:
+    """Every JSON object is `{"type": ..., "value": ...}`, so no user's key passes for a tag.
+
+    Large arrays of numbers go into `arrays`, to be stored as tensors.
+    """
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list | tuple | set | KeysView | pd.Index):
-        return [_encode(item) for item in value]
+        return [_encode(item, arrays) for item in value]
+    if (
+        isinstance(value, np.ndarray)
+        and value.dtype.kind == "f"
+        and (value.ndim > 1 or value.size > _SMALL_ARRAY)
+    ):
+        arrays[name := f"facts.{len(arrays)}"] = torch.tensor(value)
+        return {"type": "tensor", "value": name}
     if isinstance(value, np.ndarray):
         return {"type": "array", "value": value.tolist()}
     if isinstance(value, pd.DataFrame):
         return {"type": "frame", "value": value.to_dict("list")}
     if isinstance(value, Mapping):
-        return {"type": "dict", "value": {key: _encode(item) for key, item in value.items()}}
+        return {
+            "type": "dict",
+            "value": {key: _encode(item, arrays) for key, item in value.items()},
+        }
     if isinstance(value, Training):
         value = dataclasses.replace(value, callbacks=())
     name = type(value).__name__
     if _RECORDS.get(name) is type(value):
-        fields = {key: _encode(getattr(value, key)) for key in signature(type(value)).parameters}
+        fields = {
+            key: _encode(getattr(value, key), arrays) for key in signature(type(value)).parameters
+        }
         return {"type": name, "value": fields}
     return {"type": "code", "value": name}
 
 
-def _decode(value: Any) -> Any:
+def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """It takes the arrays that it needs out of `tensors`."""
     if isinstance(value, list):
-        return [_decode(item) for item in value]
+        return [_decode(item, tensors) for item in value]
     if not isinstance(value, dict):
         return value
+    if value["type"] == "tensor":
+        return tensors.pop(value["value"]).numpy()
     plain = {"array": np.array, "frame": pd.DataFrame, "code": UsersCode}
     if value["type"] in plain:
         return plain[value["type"]](value["value"])
-    fields = {key: _decode(item) for key, item in value["value"].items()}
+    fields = {key: _decode(item, tensors) for key, item in value["value"].items()}
     return fields if value["type"] == "dict" else _RECORDS[value["type"]](**fields)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from pyro import poutine
 from torch import Tensor
 
 from pyro_mmlda.analysis.export_plan import MAX_BYTES
@@ -18,13 +17,15 @@ from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.checks import check_name, positive_integer
 from pyro_mmlda.data.completion import split_tokens
 from pyro_mmlda.data.matrices import Array, row_totals
+from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.structure import TOPICS, Structure
+from pyro_mmlda.engines import generating
+from pyro_mmlda.engines.senses import Senses
 from pyro_mmlda.estimators.base import reads_fit
 from pyro_mmlda.estimators.components import Components
 from pyro_mmlda.estimators.exports import export_nuts, export_posterior
 from pyro_mmlda.estimators.topic_fit import TopicFit
 from pyro_mmlda.mcmc.sampling import Sampling
-from pyro_mmlda.models import sites
 from pyro_mmlda.models.traces import Program
 from pyro_mmlda.posterior.information import Experience
 
@@ -135,29 +136,74 @@ class TopicEstimator(TopicFit):
         return float(np.exp(-self._map(given, complete).sum() / n_tokens))
 
     @reads_fit
+    def novelty(self, X: Any, concept: str | None = None) -> Array:
+        """For each row, about the share of known rows that look more usual than it does.
+
+        A row of no known category of the concept, or by default of the top level, is near 1. It
+        is judged by whichever modalities it has at or below that level, and is 0 if it has none.
+        """
+        data, node = self._check(X), self.structure_.node(concept)
+        if self.familiar_ is None:
+            raise ValueError(
+                "A model from a file of format 1 has no summary of its rows. Fit it again."
+            )
+        return self.familiar_.novelty(data, node)
+
+    @reads_fit
+    def information_gain(self, X: Any, concept: str | None = None) -> pd.DataFrame:
+        """(rows, modalities): the nats that observing each would tell of a row's category.
+
+        The observation is as long as the modality's rows were on average. It is 0 where the row
+        already has the modality. `concept` defaults to the top level.
+        """
+        data, node = self._check(X), self.structure_.node(concept)
+        lacking = self._lacking(data, cells=False)
+        with self._isolated():
+            senses = Senses(self.modules_, node, lacking, self._experience(), self.category_sizes_)
+        gains = self._join(data, senses.gains, senses.width)
+        return pd.DataFrame(gains, data.index, list(self.structure_.widths))
+
+    @reads_fit
     def sample(
         self,
         n_rows: int = 1,
         random_state: Any = None,
         *,
         covariates: Mapping[str, Any] | pd.DataFrame | None = None,
+        given: Any = None,
     ) -> dict[str, Array]:
         """New rows from the fitted model, each as long as a training row was on average.
 
         `covariates` has their values for these rows, or one scalar for all. Any that it lacks has
         its training mean.
+
+        `given` is an `X` to complete. The result then has each modality that some row of it
+        lacks, drawn from that row's posterior, beside the values that are known.
         """
         self._check_fitted()
-        given = {} if covariates is None else covariates
-        tables = self.schema_.some_covariates(given, positive_integer("n_rows", n_rows))
-        batch = self.modules_.blank_batch(n_rows, tables)
-        totals = {name: length * batch.totals[name] for name, length in self.row_lengths_.items()}
-        with self._isolated_draws(random_state), torch.no_grad():
-            model = poutine.condition(self.model_, self.modules_.draw_shared())
-            drawn = poutine.trace(model).get_trace(replace(batch, totals=totals)).nodes
+        engine, lengths = self.modules_, self.row_lengths_
+        if given is None:
+            values = {} if covariates is None else covariates
+            tables = self.schema_.some_covariates(values, positive_integer("n_rows", n_rows))
+            with self._isolated_draws(random_state):
+                blank = engine.blank_batch(n_rows, tables)
+                found = generating.draw(engine, blank, engine.draw_shared(), lengths)
+        else:
+            if n_rows != 1 or covariates is not None:
+                raise ValueError(
+                    "`given` has the rows and their covariates. Leave out n_rows and covariates."
+                )
+            data = self._check(given)
+            self.schema_.check_covariates(data.tables, lacking := self._lacking(data, cells=True))
+            rows = self._batcher(data).in_order(
+                self._batch_rows(sum(self.structure_.widths.values()))
+            )
+            with self._isolated_draws(random_state):
+                parts = [generating.complete(engine, batch, lacking, lengths) for batch in rows]
+            found = {name: torch.cat([part[name] for part in parts]) for name in lacking}
+        shapes = self.schema_.shapes
         return {
-            name: drawn[sites.observation(name)]["value"].cpu().numpy().reshape(n_rows, *shape)
-            for name, shape in self.schema_.shapes.items()
+            name: x.numpy(force=True).reshape(len(x), *shapes[name]) for name, x in found.items()
         }
 
     @reads_fit
@@ -200,8 +246,9 @@ class TopicEstimator(TopicFit):
         source = self._batcher(self._check(X))
         n_draws = None if n_draws is None else positive_integer("n_draws", n_draws)
         with self._isolated_draws():
-            seen = Experience(self.n_rows_, self.n_observed_, self.row_lengths_, self.weights_)
-            return export_posterior(self.modules_, seen, source, rows, groups, n_draws, max_bytes)
+            return export_posterior(
+                self.modules_, self._experience(), source, rows, groups, n_draws, max_bytes
+            )
 
     @reads_fit
     def nuts(
@@ -242,9 +289,15 @@ class TopicEstimator(TopicFit):
     def links_(self) -> dict[str, Array]:
         """For each concept that has a parent, (the parent's categories, its own) probabilities."""
         self._check_fitted()
-        parents = self.structure_.parents
-        below = {node: self.modules_.spread(node, self._pure(node)) for node in parents.values()}
-        return {c: _normalised(below[node][c].numpy(force=True)) for c, node in parents.items()}
+        return {c: _normalised(x.numpy(force=True)) for c, x in self.modules_.links().items()}
+
+    def _lacking(self, data: MultimodalData, cells: bool) -> list[str]:
+        """The modalities that some row lacks: wholly or, with `cells`, in part too."""
+        whole = {name for name, seen in data.observed.items() if seen.all()}
+        return [m for m in self.structure_.widths if m not in whole or (cells and m in data.holes)]
+
+    def _experience(self) -> Experience:
+        return Experience(self.n_rows_, self.n_observed_, self.row_lengths_, self.weights_)
 
     def _pure(self, node: str) -> Tensor:
         return torch.eye(self.structure_.sizes[node], dtype=torch.float32, device=self.device_)

@@ -15,6 +15,7 @@ from pyro_mmlda.data.covariates import Covariates
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.outliers import Usual
+from pyro_mmlda.data.sample import collect, draw_rows
 from pyro_mmlda.data.schema import Schema, check_single_precision
 from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.data.structure import Structure
@@ -24,6 +25,9 @@ from pyro_mmlda.engines.base import Engine, Fitter, Problem
 from pyro_mmlda.estimators.base import Estimator
 from pyro_mmlda.models.likelihoods import LikelihoodsOption, resolve_likelihoods
 from pyro_mmlda.models.priors import Concentrations, Priors
+from pyro_mmlda.novelty.familiar import Familiar
+from pyro_mmlda.runtime.isolation import numpy_generator
+from pyro_mmlda.start.memberships import SAMPLE_SIZE
 
 
 class TopicFit(Estimator):
@@ -32,7 +36,7 @@ class TopicFit(Estimator):
     _facts = (
         *Estimator._facts,
         *("structure_", "priors_", "weighting_", "usual_", "row_lengths_", "n_rows_"),
-        *("n_observed_", "row_totals_", "category_sizes_", "engine_facts_"),
+        *("familiar_", "n_observed_", "row_totals_", "category_sizes_", "engine_facts_"),
     )
     concepts: Any
     likelihoods: LikelihoodsOption
@@ -50,6 +54,8 @@ class TopicFit(Estimator):
     """The training rows that had each modality."""
     category_sizes_: dict[str, Array]
     """For each concept, the number of training rows in each category."""
+    familiar_: Familiar | None
+    """What `novelty` goes by. A file of format 1 has none."""
     engine_facts_: dict[str, Any]
 
     @property
@@ -95,6 +101,7 @@ class TopicFit(Estimator):
         self._hold(engine)
         self.history_ = pd.DataFrame(history)
         self.category_sizes_ = self._count_categories(problem.rows.data)
+        self.familiar_ = self._familiar_with(Familiar.empty(self.structure_), problem.rows.data)
 
     def _assemble(self) -> None:
         facts = self.schema_, self.structure_, self.priors_, self.engine_facts_
@@ -149,6 +156,20 @@ class TopicFit(Estimator):
 
         found = np.concatenate(processes.read_rows(len(data), read))[data.has_any()]
         return {c: np.bincount(found[:, n], minlength=sizes[c]) for n, c in enumerate(sizes)}
+
+    def _familiar_with(self, familiar: Familiar, data: MultimodalData) -> Familiar:
+        size = SAMPLE_SIZE.for_data(len(data), self._batcher(data).n_entries())
+        sample = collect(data, draw_rows(data.observed.values(), size, size // 10))
+        found = [
+            self.modules_.proportions(x) for x in self._batcher(sample).in_order(self._batch_rows())
+        ]
+        members = {
+            node: np.eye(n, dtype=np.float32)[
+                np.concatenate([x[node].argmax(1).numpy(force=True) for x in found])
+            ]
+            for node, n in self.structure_.sizes.items()
+        }
+        return familiar.joined(sample, self.schema_, members, numpy_generator())
 
     def _check(self, X: Any) -> MultimodalData:
         self._check_fitted()

@@ -62,7 +62,7 @@ class Effects(nn.Module):
         return variances[variances > 1e-5], axes[:, variances > 1e-5]
 
     def moved(self, moves: Tensor) -> Tensor:
-        """The weights after (axes, outputs) moves. The intercept's part is played by other sites."""
+        """The weights after (axes, outputs) moves. Other sites play the intercept's part."""
         return self.weight + pad(self.contrasts()[1] @ moves, (0, 0, 0, 1))
 
     def log_prior(self) -> Tensor:

@@ -75,10 +75,10 @@ class NormalLink(Link):
         return {child: DiagonalNormal(theta @ b, scale) for (child, b), scale in children}
 
     def log_prior(self, firmness: float) -> Tensor:
-        """A weak one for B, and one of the given precision for the logarithms of the spreads."""
-        usual = self.log_scales.new_tensor(self.usual_scales)
-        sizes = torch.stack([b.square().sum() for b in self.link_logits()]) / (2 * usual) ** 2
-        return -0.5 * (sizes + firmness * (self.log_scales - usual.log()).square()).sum()
+        """A weak one for B, and for each log-spread `firmness` times its number of latents."""
+        usual, sizes = map(self.log_scales.new_tensor, (self.usual_scales, [*self.sizes.values()]))
+        of_links = torch.stack([b.square().sum() for b in self.link_logits()]) / (2 * usual) ** 2
+        return -0.5 * (of_links + firmness * sizes * (self.log_scales - usual.log()).square()).sum()
 
     def present_logits(self) -> dict[str, Tensor]:
         """Each child's B, which follows from its psi where that is drawn."""

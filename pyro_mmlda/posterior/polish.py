@@ -6,6 +6,7 @@ along that ridge, and a guide's errors tilt it. A quasi-Newton search of the evi
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,25 +18,30 @@ from pyro_mmlda.posterior.quasi_newton import descend
 from pyro_mmlda.posterior.row_density import RowDensity, Tensors
 from pyro_mmlda.posterior.rows import Proposals, RowPosteriors
 
-_N_PAIRS = 4
 _NOISE_OF_A_ROW = 0.02
-_SPREAD_PRIOR = 2.0
-"""For each row. So few draws make a link's spread look too small, by an error that grows with the
-rows, and in short rows nothing else would resist that."""
+_FIRMNESS = 0.4
+"""The precision of a spread's logarithm about its usual value, for each latent of each row. Every
+one adds a little error to its slope, which in short rows nothing else would resist."""
 _LEAST_ROOT = 0.01
 _NOISE_TOKENS = 5.0
 """The data cannot tell a feature's count from 0 within about so many, which blunts its prior."""
 
 
+class Effort(NamedTuple):
+    n_passes: int
+    n_pairs: int
+    """Of opposite draws, for each row in each pass."""
+
+
 @torch.no_grad()
-def polish(model: DeepModel, batch: Batch, latents: Tensors, n_passes: int, spread: bool) -> None:
+def polish(model: DeepModel, batch: Batch, latents: Tensors, effort: Effort, spread: bool) -> None:
     """Move a built-in model to the mode of its marginal posterior, from its rows' `latents`.
 
     With `spread`, the scale of the top node's prior is fitted too.
     """
-    objective = _Objective(model.requires_grad_(False), batch, latents, spread)
+    objective = _Objective(model.requires_grad_(False), batch, latents, effort.n_pairs, spread)
     noise = _NOISE_OF_A_ROW * len(batch)
-    objective.finish(descend(objective, objective.coordinates(), n_passes, noise))
+    objective.finish(descend(objective, objective.coordinates(), effort.n_passes, noise))
     model.requires_grad_(True)
 
 
@@ -45,7 +51,9 @@ class _Objective:
     Those of a decoder are the square roots of its expected counts, which can come down to 0.
     """
 
-    def __init__(self, model: DeepModel, batch: Batch, latents: Tensors, spread: bool) -> None:
+    def __init__(
+        self, model: DeepModel, batch: Batch, latents: Tensors, n_pairs: int, spread: bool
+    ) -> None:
         self.model, self.points = model, torch.cat([*latents.values()], 1)
         self.density = RowDensity(model, batch, {n: x.shape[1] for n, x in latents.items()}, {})
         self.decoders = {m: x for m, x in model.likelihoods.items() if isinstance(x, Mixture)}
@@ -53,7 +61,8 @@ class _Objective:
             name: float(batch.totals[name] @ batch.row_weights(name)) / len(decoder.logits)
             for name, decoder in self.decoders.items()
         }
-        self.log_spread = model.origin + math.log(model.topics.prior_scale)
+        self.usual_log_spread = math.log(model.topics.prior_scale)
+        self.log_spread = model.origin + self.usual_log_spread
         self.others = [*model.nodes.parameters(), *[self.log_spread] * spread]
         if model.prevalence_effects:
             self.others += model.prevalence_effects.parameters()
@@ -62,7 +71,7 @@ class _Objective:
         self.units = [
             (len(batch) * (1 / len(x) if x.dim() > 1 else 2 * size)) ** 0.5 for x in self.others
         ]
-        half = torch.randn(_N_PAIRS, *self.points.shape).to(self.points)
+        half = torch.randn(n_pairs, *self.points.shape).to(self.points)
         self.noise = torch.cat([half, -half])
 
     def coordinates(self) -> Tensor:
@@ -118,10 +127,12 @@ class _Objective:
         ]
         terms += [effects.log_prior() for effects in self.model.effects().values()]
         terms += [
-            link.log_prior(_SPREAD_PRIOR * len(self.points))
+            link.log_prior(_FIRMNESS * len(self.points))
             for _, link in self.model.nodes.items()
             if link.sizes
         ]
+        firmness = _FIRMNESS * len(self.points) * self.model.topics.n_latents
+        terms.append(-0.5 * firmness * (self.log_spread - self.usual_log_spread) ** 2)
         return torch.stack(terms).sum()
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pyro_mmlda.data.batch import Batch, Values
+from pyro_mmlda.data.rarity import SPARSE, rarity_stress
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.kernels.normals import (
@@ -19,8 +20,6 @@ from pyro_mmlda.kernels.sparse import matmul, products_at, row_sums, transposed_
 from pyro_mmlda.models.categories import SMOOTHING
 
 _FARTHEST, _UNEQUAL = 4.0, 1.5
-_SPARSE, _DENSE = 0.1, 0.3
-"""Shares of non-zeros, between which rare features lose their stress."""
 
 
 @dataclass(frozen=True)
@@ -44,17 +43,11 @@ class Counts:
         return x.with_values(values / lengths[x.entry_rows()])
 
     def stress(self) -> Tensor:
-        """Inverse document frequencies if sparse. In a dense histogram the rare are noise."""
-        x, n_rows = self.x, int(self.observed.sum())
-        power = min(1, max(0, (_DENSE - self._density()) / (_DENSE - _SPARSE)))
-        rarity = ((1 + n_rows) / (1 + x.by_column().offsets.diff())).log() + 0.1
-        return rarity.pow(power)
+        n_rows_with = self.x.by_column().offsets.diff().numpy(force=True)
+        return self.x.values.new_tensor(rarity_stress(n_rows_with, int(self.observed.sum())))
 
     def is_sparse(self) -> bool:
-        return self._density() < _SPARSE
-
-    def _density(self) -> float:
-        return len(self.x.values) / max(1, int(self.observed.sum()) * self.x.width)
+        return len(self.x.values) < SPARSE * int(self.observed.sum()) * self.x.width
 
     def scores(self, members: Tensor, smoothing: float) -> Tensor:
         """Each row's log-likelihood under each cluster, with the row left out of its own."""
