@@ -13,7 +13,7 @@ from scipy.stats import norm
 
 from pyro_mmlda import RSBMMLDA, Covariates, DeepMMLDA, DeepModel, Likelihood, MultimodalData
 from pyro_mmlda.data.sparse_rows import SparseRows
-from pyro_mmlda.kernels.sparse import grams
+from pyro_mmlda.kernels.pieces import grams, mixture_log_kernels
 from pyro_mmlda.models.calls import calling
 
 
@@ -28,6 +28,16 @@ def test_grams_equal_their_definition(form):
     vectors = rng.normal(size=(150, 3))
     expected = np.einsum("rv,va,vb->rab", x, vectors, vectors)
     np.testing.assert_allclose(grams(form(x), torch.tensor(vectors)), expected, atol=1e-10)
+
+
+def test_many_draws_of_a_sparse_mixture_have_the_dense_values_and_gradients():
+    x = sparse.random_array((6, 200), density=0.1, rng=0).toarray() * [[1], [0], [1], [1], [5], [0]]
+    theta, phi = (torch.rand(*shape).double().requires_grad_() for shape in [(4, 6, 3), (200, 3)])
+    found = mixture_log_kernels(SparseRows.of(x, torch.float64), theta, phi)
+    expected = ((theta @ phi.T).log() * torch.tensor(x)).sum(2)
+    torch.testing.assert_close(found, expected)
+    slopes = [torch.autograd.grad(y.square().sum(), [theta, phi]) for y in (found, expected)]
+    torch.testing.assert_close(*slopes)
 
 
 def test_sparse_rows_can_be_chosen():

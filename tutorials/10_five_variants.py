@@ -147,8 +147,8 @@ found_sizes = draws_of("size_x", cells, rna, rows=slice(None)).mean(0)
 # %% [markdown]
 # ## Bayesian decoders
 #
-# A parameter of your own likelihood is a point estimate. Drawn with `sample_shared` instead, it gets
-# a posterior, which narrows as rows are added.
+# A parameter of your own likelihood is a point estimate. Drawn with `sample_shared` instead, it
+# gets a posterior, which narrows as rows are added.
 
 
 # %%

@@ -16,8 +16,8 @@ T = TypeVar("T")
 
 NARROW = 96
 """Up to this many features, dense arithmetic is quicker than following the non-zeros."""
-_FULL_SHARE = 0.2
-"""So it is above this share of non-zeros, where the dense form is no larger either."""
+_FULL_SHARE, _FULL_SHARE_OF_DRAWS = 0.2, 0.6
+"""So it is above these shares of non-zeros, where the dense form is no larger either."""
 
 
 class ColumnIndex(NamedTuple):
@@ -97,9 +97,12 @@ class SparseRows:
             self.indexes["columns"] = ColumnIndex(*(torch.from_numpy(a).int() for a in arrays))
         return self.indexes["columns"]
 
-    def quickest(self) -> "SparseRows | Tensor":
+    def quickest(self, many_draws: bool = False) -> "SparseRows | Tensor":
         """The form in which products with these rows are quickest."""
-        is_full = len(self.values) > _FULL_SHARE * self.shape.numel()
+        is_full = (
+            len(self.values)
+            > (_FULL_SHARE_OF_DRAWS if many_draws else _FULL_SHARE) * self.shape.numel()
+        )
         return self.keep("dense", SparseRows.to_dense) if self.width <= NARROW or is_full else self
 
     def entry_rows(self) -> Tensor:

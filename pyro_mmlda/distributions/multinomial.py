@@ -10,9 +10,9 @@ from torch import Tensor
 
 from pyro_mmlda.data.batch import Values
 from pyro_mmlda.data.sparse_rows import SparseRows
+from pyro_mmlda.kernels.pieces import grams, mixture_log_kernels
 from pyro_mmlda.kernels.sparse import (
     SMALLEST_PROBABILITY,
-    grams,
     matmul,
     mixture_log_kernel,
     products_at,
@@ -58,7 +58,9 @@ class FactorisedMultinomial(TorchDistribution):
         return self.totals[..., None] * self.probs
 
     def log_prob(self, value: Values) -> Tensor:
-        quickest = value.quickest() if isinstance(value, SparseRows) else value
+        quickest = (
+            value.quickest(self.proportions.dim() > 2) if isinstance(value, SparseRows) else value
+        )
         return log_coefficient(value) + self.log_kernel(quickest)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "FactorisedMultinomial":
@@ -100,8 +102,7 @@ class MixtureMultinomial(FactorisedMultinomial):
         if self.proportions.dim() < 3:
             proportions = self.proportions.expand(value.shape[0], -1)
             return mixture_log_kernel(value, proportions, self.components)
-        components = self.components.T.contiguous().T  # Or each draw would transpose them anew.
-        return torch.stack([mixture_log_kernel(value, x, components) for x in self.proportions])
+        return mixture_log_kernels(value, self.proportions, self.components.T.contiguous())
 
     def curvature(self, value: Values) -> Tensor:
         by_feature = self.components.T.contiguous()

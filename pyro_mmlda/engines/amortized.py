@@ -37,7 +37,7 @@ from pyro_mmlda.posterior.rows import RowPosteriors
 from pyro_mmlda.posterior.shared import SharedPosterior
 from pyro_mmlda.runtime.isolation import isolated, seeded
 
-_N_DRAWS, _N_PROPOSALS = 32, 96
+_N_DRAWS = 32
 _N_EXPORTED_DRAWS = 200
 
 
@@ -100,7 +100,7 @@ class AmortizedEngine(Engine):
         return draw_proportions(model, guide, batch, _N_DRAWS, at_once=not guide.follows)
 
     def log_evidence(self, batch: Batch) -> Tensor:
-        n_draws = _N_PROPOSALS * (1 if self.model.is_built_in() else 2)
+        n_draws = self._n_proposals()
         shared = [self.draw_shared() for _ in range(n_draws)] if self._shared_means() else []
         parts = self._refined(batch.unweighted())
         return torch.cat([rows.proposals(n_draws).log_evidence(shared) for rows in parts])
@@ -184,11 +184,17 @@ class AmortizedEngine(Engine):
         for draw in draws.each(batch.rows.device):
             shared = {name: value for name, value in draw.items() if name not in of_rows}
             parts = self._refined(batch, shared)
-            found.append(torch.cat([rows.proposals(_N_PROPOSALS).log_evidence() for rows in parts]))
+            found.append(
+                torch.cat([rows.proposals(self._n_proposals()).log_evidence() for rows in parts])
+            )
         return torch.stack(found).unflatten(0, draws.shape)
 
     def stock_programs(self) -> tuple[Program, Program]:
         return Registered("model", self.model), Registered("guide", self.guide)
+
+    def _n_proposals(self) -> int:
+        """A posterior is less like its normal under links, and under a variant's own code."""
+        return 192 if not self.model.is_built_in() else 96 if self.model.structure.parents else 64
 
     def _refined(self, batch: Batch, shared: Tensors | None = None) -> Iterator[RowPosteriors]:
         """The rows' posteriors, by default with what they share at its estimates."""

@@ -10,8 +10,6 @@ from torch.nn.functional import embedding_bag
 from pyro_mmlda.data.batch import Values
 from pyro_mmlda.data.sparse_rows import SparseRows
 
-_TABLE_ENTRIES, _LEAST_PIECE = 1 << 20, 32
-
 
 def matmul(x: Values, matrix: Tensor) -> Tensor:
     """`x @ matrix`, differentiable in `matrix`."""
@@ -34,28 +32,6 @@ def row_sums(x: SparseRows, values: Tensor) -> Tensor:
 def mixture_log_kernel(x: SparseRows, proportions: Tensor, components: Tensor) -> Tensor:
     """`(x * log(proportions @ components)).sum(1)`, differentiable in the last two."""
     return _MixtureLogKernel.apply(x, proportions, components.T.contiguous())
-
-
-def grams(x: Values, by_feature: Tensor) -> Tensor:
-    """(rows, size, size): `by_feature.T @ diag(row) @ by_feature`, for rows of values from 0."""
-    n_rows, size = x.shape[0], by_feature.shape[1]
-    found = by_feature.new_zeros(n_rows, size, size)
-    if isinstance(x, Tensor):
-        width = max(1, _TABLE_ENTRIES // size**2)
-        for part, vectors in zip(x.split(width, 1), by_feature.split(width), strict=True):
-            found.flatten(1).addmm_(part, (vectors[:, :, None] * vectors[:, None]).flatten(1))
-        return found
-    # Rows are cut into pieces of one length, so that a single batched product serves them all.
-    length, rows = max(_LEAST_PIECE, size), x.entry_rows()
-    n_pieces = (x.row_offsets.diff() + length - 1) // length
-    shifts = (n_pieces.cumsum(0) - n_pieces) * length - x.row_offsets[:-1]
-    places = torch.arange(len(rows), device=rows.device) + shifts[rows]
-    owners = torch.repeat_interleave(n_pieces)
-    columns, weights = (y.new_zeros(len(owners) * length) for y in (x.columns, x.values))
-    columns[places], weights[places] = x.columns, x.values
-    pieces = by_feature.index_select(0, columns).mul_(weights.sqrt()[:, None])
-    pieces = pieces.view(-1, length, size)
-    return found.index_put_((owners,), pieces.mT @ pieces, accumulate=True)
 
 
 def products_at(x: SparseRows, left: Tensor, right: Tensor) -> Tensor:

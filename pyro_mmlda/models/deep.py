@@ -11,6 +11,7 @@ from torch import Tensor
 from pyro_mmlda.data.structure import TOPICS, Structure
 from pyro_mmlda.distributions.normal import DiagonalNormal, shifted
 from pyro_mmlda.models import sites
+from pyro_mmlda.models.calls import drawn
 from pyro_mmlda.models.effects import Effects, PrevalenceEffects
 from pyro_mmlda.models.graph import NodePriors, TopicModel
 from pyro_mmlda.models.likelihoods import BUILT_IN, Likelihood
@@ -80,7 +81,11 @@ class DeepModel(TopicModel):
 
     def parameter_prior(self) -> None:
         """The ELBO's term for the sites of a `BayesianModel`, under a point mass on each."""
-        terms = [likelihood.log_prior() for _, likelihood in self.likelihoods.items()]
+        terms = [
+            likelihood.log_prior()
+            for name, likelihood in self.likelihoods.items()
+            if not _is_drawn(name, likelihood)
+        ]
         terms += [effects.log_prior() for effects in self.effects().values()]
         if present := [term for term in terms if term is not None]:
             pyro.factor(sites.PARAMETER_PRIOR, torch.stack(present).sum())
@@ -98,6 +103,11 @@ class DeepModel(TopicModel):
         found = {name: likelihood.content_effects for name, likelihood in self.likelihoods.items()}
         pairs = [(None, self.prevalence_effects), *found.items()]
         return {name: effects for name, effects in pairs if effects is not None}
+
+
+def _is_drawn(modality: str, likelihood: Likelihood) -> bool:
+    """Then its prior is a constant, which for a wide decoder takes long to compute."""
+    return type(likelihood) in BUILT_IN.values() and drawn(sites.components(modality)) is not None
 
 
 def _check_on_logits(priors: NodePriors) -> None:

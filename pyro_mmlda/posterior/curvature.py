@@ -59,8 +59,8 @@ def by_differences(density: RowDensity, points: Tensor, last: Frame | None) -> F
         first = Frame(points, [factor], factor.diagonal(0, 1, 2).log().sum(1), {})
         last = by_differences(density, points, first)
     frame = last._replace(origin=points)
-    _, slopes = density.slopes(frame, torch.zeros_like(points))
-    moved = [density.slopes(frame, _PROBE * axis.expand_as(points))[1] for axis in axes]
+    slopes = density.slopes(frame, torch.zeros_like(points)).slopes
+    moved = [density.slopes(frame, _PROBE * axis.expand_as(points)).slopes for axis in axes]
     matrices = ((slopes[..., None] - torch.stack(moved, 2)) / _PROBE).nan_to_num(0, 0, 0)
     curvatures, directions = torch.linalg.eigh((matrices + matrices.mT) / 2)
     # Far from a mode the density may bend the wrong way, or not at all.

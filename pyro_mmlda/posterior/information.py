@@ -179,6 +179,6 @@ def _slopes_of_parts(density: RowDensity, points: Tensor) -> dict[nn.Module, Ten
             hooks.enter_context(hook)
         run = density.run(points, {})
         slopes = torch.autograd.grad(
-            run.log_density.sum(), [*nudges.values()], materialize_grads=True
+            run.log_density().sum(), [*nudges.values()], materialize_grads=True
         )
     return dict(zip(nudges, slopes, strict=True))

@@ -23,10 +23,10 @@ def find_modes(density: RowDensity, points: Tensor, reframe: Reframe) -> Frame:
     found, rows = reframe(density, points, None), torch.arange(len(points), device=points.device)
     frame = found
     for _ in range(_MOST_STEPS):
-        run, step = density.slopes(frame, torch.zeros_like(frame.origin))
+        _, _, log_density, step = density.slopes(frame, torch.zeros_like(frame.origin))
         # In the frame's units the curvature is 1, so the gradient is Newton's step.
         is_near = step.square().sum(1) < 2 * _LEAST_GAIN
-        points, has_risen = _line_search(density, frame, step, run.log_density, is_near)
+        points, has_risen = _line_search(density, frame, step, log_density[:, 0], is_near)
         found.origin[rows[is_near]] = frame.points(step)[is_near]
         going = has_risen.nonzero()[:, 0]
         if not len(going):
@@ -49,6 +49,6 @@ def _line_search(
         own, move = frame.select(rows), length * step[rows]
         run = density.select(rows).run(own.points(move), own.gains)
         # A quadratic would rise by at least half of `move . step`.
-        rose = run.log_density > least[rows] + 0.1 * (move * step[rows]).sum(1)
+        rose = run.log_density() > least[rows] + 0.1 * (move * step[rows]).sum(1)
         points[rows], has_risen[rows], rows = run.numbers, rose, rows[~rose]
     return points, has_risen

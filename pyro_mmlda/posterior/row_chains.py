@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyro_mmlda.mcmc.sampling import Draws
-from pyro_mmlda.posterior.row_density import Frame, RowDensity, Tensors, is_vector
+from pyro_mmlda.posterior.row_density import Frame, RowDensity, Slopes, Tensors, is_vector
 from pyro_mmlda.posterior.rows import RowPosteriors
 
 METHOD = (
@@ -20,19 +19,6 @@ _PATH = 1.6
 """A quarter of a normal's orbit, after which a draw owes nothing to the last."""
 _LEAST_LEAPS, _MOST_LEAPS = 2, 5
 _ACCEPTANCE = 0.8
-
-
-class _State(NamedTuple):
-    noise: Tensor
-    numbers: Tensor
-    log_density: Tensor
-    """(rows, 1)."""
-    slopes: Tensor
-
-    @classmethod
-    def at(cls, noise: Tensor, density: RowDensity, frame: Frame) -> "_State":
-        run, slopes = density.slopes(frame, noise)
-        return cls(noise, run.numbers, run.log_density[:, None], slopes)
 
 
 @torch.no_grad()
@@ -54,7 +40,7 @@ def draws_given(shared: list[Tensors], parts: Iterable[RowPosteriors]) -> Draws:
 def _chain(shared: list[Tensors], rows: RowPosteriors) -> tuple[Tensors, dict[str, int]]:
     """The (draws, ...) values of the rows' latent sites, and which dimension has a site's rows."""
     frame, draws = rows.frame, []
-    state = _State.at(0.7 * torch.randn_like(frame.origin), rows.density, frame)
+    state = rows.density.slopes(frame, 0.7 * torch.randn_like(frame.origin))
     leaps = torch.full_like(state.log_density, min(0.8, 1.2 / frame.origin.shape[1] ** 0.25))
     for _ in range(_WARMUP):
         state, chance = _step(state, leaps, _LEAST_LEAPS, rows.density, frame)
@@ -64,7 +50,7 @@ def _chain(shared: list[Tensors], rows: RowPosteriors) -> tuple[Tensors, dict[st
     are_vectors = all(is_vector(found[name]["fn"]) for name in rows.density.sizes)
     for values in shared:
         density = replace(rows.density, shared={n: x.to(frame.origin) for n, x in values.items()})
-        state, _ = _step(_State.at(state.noise, density, frame), leaps, n_leaps, density, frame)
+        state, _ = _step(density.slopes(frame, state.noise), leaps, n_leaps, density, frame)
         latents = density.split(state.numbers)
         if not are_vectors:
             found = density.run(state.numbers, {}).sites
@@ -75,19 +61,19 @@ def _chain(shared: list[Tensors], rows: RowPosteriors) -> tuple[Tensors, dict[st
 
 
 def _step(
-    state: _State, leaps: Tensor, n_leaps: int, density: RowDensity, frame: Frame
-) -> tuple[_State, Tensor]:
+    state: Slopes, leaps: Tensor, n_leaps: int, density: RowDensity, frame: Frame
+) -> tuple[Slopes, Tensor]:
     """The next state, and the chance that each row had of moving."""
     leaps = leaps * torch.empty_like(leaps).uniform_(0.7, 1.3)
     moved, momentum = state, torch.randn_like(state.noise)
     energy = 0.5 * momentum.square().sum(1, keepdim=True) - state.log_density
     for _ in range(n_leaps):
         momentum = momentum + 0.5 * leaps * moved.slopes
-        moved = _State.at(moved.noise + leaps * momentum, density, frame)
+        moved = density.slopes(frame, moved.noise + leaps * momentum)
         momentum = momentum + 0.5 * leaps * moved.slopes
     energy -= 0.5 * momentum.square().sum(1, keepdim=True) - moved.log_density
     chance = energy.clamp_max(0).exp().nan_to_num()
     accepted = torch.rand_like(chance) < chance
-    return _State(
+    return Slopes(
         *(new.where(accepted, old) for new, old in zip(moved, state, strict=True))
     ), chance

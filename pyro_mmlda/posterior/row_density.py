@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +14,10 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.models.calls import calling
 from pyro_mmlda.models.deep import DeepModel
+from pyro_mmlda.models.likelihoods import Mixture
 from pyro_mmlda.models.traces import Sites, is_per_row
 
 Tensors = dict[str, Tensor]
@@ -66,12 +69,26 @@ class Frame(NamedTuple):
 class Run(NamedTuple):
     """One run of the program."""
 
-    log_density: Tensor
-    """(..., rows), of the unconstrained numbers and the data together."""
     numbers: Tensor
     """(..., rows, numbers): where the latents were, with any gains applied."""
     sites: Sites
     """Those that each row has."""
+    log_volumes: list[Tensor]
+    """Of the maps from unconstrained numbers to the latents."""
+
+    def log_density(self) -> Tensor:
+        """(..., rows), of those numbers and the data together."""
+        terms = self.log_volumes + [site_log_density(site) for site in self.sites.values()]
+        return reduce(torch.add, map(sum_by_row, terms) if self.numbers.dim() == 2 else terms)
+
+
+class Slopes(NamedTuple):
+    noise: Tensor
+    numbers: Tensor
+    log_density: Tensor
+    """(rows, 1)."""
+    slopes: Tensor
+    """Those of the log-density in the noise."""
 
 
 @dataclass(frozen=True)
@@ -97,33 +114,42 @@ class RowDensity:
         placing = _Placing(self.split(points), gains, self.shared)
         with placing, calling(self.batch, self.shared):
             self.model.forward(self.batch)
-        terms = placing.log_volumes + [site_log_density(site) for site in placing.sites.values()]
-        if points.dim() == 2:
-            terms = [sum_by_row(term) for term in terms]
         numbers = torch.cat(list(placing.points.values()), -1) if gains else points
-        return Run(sum(terms[1:], terms[0]), numbers, placing.sites)
+        return Run(numbers, placing.sites, placing.log_volumes)
 
     def log_densities(self, frame: Frame, noise: Tensor) -> Tensor:
         """(draws, rows), for (draws, rows or 1, numbers) noise."""
         if not self.model.is_built_in():  # A user's program need not take many draws at once.
-            return torch.stack([self.run(frame.points(x), frame.gains).log_density for x in noise])
-        width = max(noise.shape[-1], *self.model.structure.widths.values())
-        groups = noise.split(max(1, _CACHED_NUMBERS // (width * len(self.batch))))
-        return torch.cat([self.run(frame.points(x), frame.gains).log_density for x in groups])
+            return torch.stack(
+                [self.run(frame.points(x), frame.gains).log_density() for x in noise]
+            )
+        widths = list(map(self._dense_width, self.batch.values))
+        # A sparse modality gathers its features' vectors in each run, which more draws repay.
+        numbers = _CACHED_NUMBERS * (1 if all(widths) else 4)
+        groups = noise.split(
+            max(1, numbers // (max(noise.shape[-1], 1, *widths) * len(self.batch)))
+        )
+        return torch.cat([self.run(frame.points(x), frame.gains).log_density() for x in groups])
 
-    def slopes(self, frame: Frame, noise: Tensor) -> tuple[Run, Tensor]:
-        """A run at (rows, numbers) noise, and the gradient of its log-density in that noise."""
-        noise = noise.detach().requires_grad_()
+    def slopes(self, frame: Frame, noise: Tensor) -> Slopes:
+        """At (rows, numbers) noise."""
         with torch.enable_grad():
-            run = self.run(frame.points(noise), frame.gains)
-            (slopes,) = torch.autograd.grad(run.log_density.sum(), noise)
-        return Run(run.log_density.detach(), run.numbers.detach(), run.sites), slopes
+            run = self.run(frame.points(leaf := noise.detach().requires_grad_()), frame.gains)
+            log_density = run.log_density()[:, None]
+            (slopes,) = torch.autograd.grad(log_density.sum(), leaf)
+        return Slopes(noise, run.numbers.detach(), log_density.detach(), slopes)
 
     def split(self, numbers: Tensor) -> Tensors:
         return dict(zip(self.sizes, numbers.split(list(self.sizes.values()), -1), strict=True))
 
     def select(self, rows: Tensor) -> "RowDensity":
         return replace(self, batch=self.batch.select(rows))
+
+    def _dense_width(self, modality: str) -> int:
+        x, likelihood = self.batch.values[modality], self.model.likelihoods[modality]
+        is_plain = isinstance(likelihood, Mixture) and not likelihood.content_effects
+        is_sparse = isinstance(x, SparseRows) and x.quickest(many_draws=True) is x
+        return 0 if is_plain and is_sparse else x.shape[1]
 
 
 class _Placing(Messenger):

@@ -14,6 +14,7 @@ from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.models import sites
+from pyro_mmlda.models.bayesian import BayesianModel
 from pyro_mmlda.models.calls import calling
 from pyro_mmlda.models.deep import DeepModel
 from pyro_mmlda.posterior import curvature
@@ -61,6 +62,7 @@ class RowPosteriors:
         ):
             model, batch, points = model.double(), batch.double(), points.double()
             shared = {name: value.double() for name, value in shared.items()}
+        shared = BayesianModel(model).estimates() | shared  # Computed once, and not in every run.
         for part in even_slices(slice(0, len(batch)), max(1, _MOST_NUMBERS // per_row)):
             rows = torch.arange(part.start, part.stop, device=points.device)
             yield cls.find(RowDensity(model, batch.select(rows), sizes, shared), points[part])

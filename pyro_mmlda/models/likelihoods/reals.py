@@ -12,7 +12,7 @@ from pyro_mmlda.distributions.inverse_wishart import scale_prior
 from pyro_mmlda.distributions.normal import PartlyKnownNormal
 from pyro_mmlda.distributions.normal_mixture import ClassBound, NormalMixture
 from pyro_mmlda.kernels.normals import Normals, prior_rows
-from pyro_mmlda.kernels.sparse import grams
+from pyro_mmlda.kernels.pieces import grams
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.calls import drawn
 from pyro_mmlda.models.categories import Categories
