@@ -9,6 +9,7 @@ from scipy.special import gammaln, logsumexp, softmax
 from scipy.stats import binom, multivariate_t, norm
 
 from benchmarks.common import run
+from benchmarks.gibbs import in_version, versions
 from benchmarks.simulated import from_deep, from_dirichlet
 from pyro_mmlda import (
     Covariates,
@@ -138,6 +139,23 @@ def scores(options):
     return pd.DataFrame(rows).set_index(["size", "tokens"])
 
 
+def speed(options):
+    """seconds of DeepMMLDA.score on 20,000 rows of 100 tokens, against --release"""
+    rows = {}
+    for links, size, width in (
+        (None, 5, 200),
+        (None, 20, 2000),
+        ("distinct", 8, 20),
+        (None, 100, 2000),
+    ):
+        X = from_deep(100, links, size, 20_000, width).X
+        job = {"X": {name: x[:1500] for name, x in X.items()}, "size": size, "scored": X}
+        rows[links or "flat", size, width] = {
+            name: in_version(folder, **job) for name, folder in versions(options).items()
+        }
+    return pd.DataFrame(rows).T
+
+
 def _brute_force(x, phi, prior):
     """Importance sampling from a Student's t, which rounds of rising weight on the data adapt."""
     rng, seen = np.random.default_rng(0), x > 0
@@ -154,4 +172,4 @@ def _brute_force(x, phi, prior):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    run(svi, gibbs, effects, ranks, scores)
+    run(svi, gibbs, effects, ranks, scores, speed)

@@ -37,8 +37,8 @@ def make_lda(alpha, beta, n_features, n_tokens, n_rows=400, n_topics=5, seed=0):
 
 
 def in_version(folder, **job):
-    """The answer of `gibbs_job.py`, in a process that imports the package from this folder."""
-    script = Path(__file__).with_name("gibbs_job.py")
+    """The answer of `job.py`, in a process that imports the package from this folder."""
+    script = Path(__file__).with_name("job.py")
     answer = subprocess.run(
         [sys.executable, script],
         input=pickle.dumps(job),

@@ -36,6 +36,9 @@ def calls_of(fit, X):
         lambda: fit.perplexity(few),
         lambda: fit.sample(2),
         lambda: np.array(fit.components_["m0"]),
+        lambda: fit.novelty(few),
+        lambda: fit.information_gain(few.select(["m0"])).to_numpy(),
+        lambda: fit.sample(given=few.select(["m0"])),
         lambda: fit.links_,
         lambda: fit.to_arviz(few, n_draws=2).posterior["theta"].to_numpy(),
     ]

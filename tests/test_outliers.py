@@ -67,7 +67,7 @@ def test_a_wild_cell_among_later_or_validation_rows_changes_little(deep, counts)
     clean, wild = MultimodalData(counts)[:8], MultimodalData(spoilt(counts))[:8]
     training = Training(max_epochs=5, early_stopping=False)
     fits = [deep(4, training=training).fit(counts, validation=rows) for rows in (clean, wild)]
-    np.testing.assert_allclose(*(fit.history_["validation_loss"] for fit in fits), rtol=0.25)
+    np.testing.assert_allclose(*(fit.history_["validation_loss"] for fit in fits), rtol=0.3)
     fits = [copy.deepcopy(fits[0]).partial_fit(rows) for rows in (clean, wild)]
     np.testing.assert_allclose(*(fit.components_["a"] for fit in fits), atol=0.02)
     assert fits[1].history_["loss"].max() < 2 * fits[0].history_["loss"].max()

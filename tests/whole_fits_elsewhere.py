@@ -30,6 +30,8 @@ def of_topics(fit):
     theta = fit.transform(data)
     yield from (theta, fit.predict_modality(data, "m0"), fit.inverse_transform(theta, "m0", None))
     yield from (fit.components_["m0"], *fit.links_.values(), fit.sample(3)["m0"])
+    lacking = few.select(["m1"])
+    yield from (fit.novelty(few), fit.information_gain(lacking), fit.sample(given=lacking)["m0"])
     yield fit.partial_fit(few).transform(data)
 
 

@@ -140,7 +140,7 @@ class Engine(nn.Module):
         """For each concept that has a parent, (the parent's categories, its own) probabilities."""
         structure, origin = self.model.structure, self.model.origin
         below = {
-            parent: self.spread(parent, torch.eye(structure.sizes[parent]).to(origin))
+            parent: self.spread(parent, origin.new_ones(structure.sizes[parent]).diag())
             for parent in set(structure.parents.values())
         }
         return {child: below[parent][child] for child, parent in structure.parents.items()}

@@ -112,7 +112,7 @@ def _simulate(
         length = experience.lengths[name]
         if likelihood.kind == "tokens":
             tokens = experience.token_weight(name, "tokens")
-            length = max(1, round(tokens))
+            length = max(1.0, tokens)
             weights[name] = tokens / length
         totals[name] = length * blank.totals[name]
     batch = replace(blank, totals=totals, weights=weights)
@@ -125,7 +125,7 @@ def _simulate(
         observed[name] = torch.rand(len(batch)) < experience.n_observed[name] / experience.n_rows
         x = found.pop(sites.observation(name))["value"] * observed[name][:, None]
         values[name] = SparseRows.of(x.numpy()) if likelihood.kind == "tokens" else x
-        totals[name] = x.sum(1)
+        totals[name] = totals[name] * observed[name] if likelihood.kind == "tokens" else x.sum(1)
     return replace(batch, values=values, observed=observed), RowDensity.numbers_of(found)
 
 

@@ -1,4 +1,4 @@
-"""One timed Gibbs fit, with whichever version of the package is on the path.
+"""One timed fit or score, with whichever version of the package is on the path.
 
 `benchmarks.gibbs` sends it the job, and reads the answer, as pickles.
 """
@@ -10,7 +10,16 @@ import warnings
 
 import numpy as np
 
-from pyro_mmlda import GibbsMMLDA, Sampling
+from pyro_mmlda import Concept, DeepMMLDA, GibbsMMLDA, Sampling
+
+
+def score_by_svi(X, size, scored):
+    concepts = size if len(X) == 1 else {name: Concept(size, [name]) for name in X}
+    fit = DeepMMLDA(concepts, random_state=0).fit(X)
+    fit.score(X)
+    begun = time.perf_counter()
+    fit.score(scored)
+    return time.perf_counter() - begun
 
 
 def measure(X, n_topics, lengths, seed=0, scored=None):
@@ -29,4 +38,5 @@ def measure(X, n_topics, lengths, seed=0, scored=None):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    pickle.dump(measure(**pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+    job = pickle.load(sys.stdin.buffer)
+    pickle.dump((measure if "lengths" in job else score_by_svi)(**job), sys.stdout.buffer)
