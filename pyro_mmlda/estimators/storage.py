@@ -11,6 +11,7 @@ import pandas as pd
 from torch import Tensor
 
 from pyro_mmlda.data.covariates import Covariates, Encoding
+from pyro_mmlda.data.label_counts import LabelCounts
 from pyro_mmlda.data.outliers import Usual, UsualCounts, UsualCovariate, UsualReals
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import Concept, Structure
@@ -33,6 +34,7 @@ _RECORDS = {
         Covariates,
         Encoding,
         Growth,
+        LabelCounts,
         Priors,
         RowTotals,
         Sampling,

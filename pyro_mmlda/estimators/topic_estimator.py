@@ -17,6 +17,7 @@ from pyro_mmlda.analysis.summary import summarize
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.checks import check_name, positive_integer
 from pyro_mmlda.data.completion import split_tokens
+from pyro_mmlda.data.label_counts import labelled_concept
 from pyro_mmlda.data.matrices import Array, row_totals
 from pyro_mmlda.data.structure import TOPICS, Structure
 from pyro_mmlda.estimators.base import reads_fit
@@ -48,6 +49,16 @@ class TopicEstimator(TopicFit):
 
     def fit_predict(self, X: Any, y: Any = None) -> Array:
         return self.fit(X).predict(X)
+
+    @reads_fit
+    def predict_label(self, X: Any, concept: str | None = None) -> Array:
+        """Each row's likeliest label, among the values that a concept was given in `labels`.
+
+        `concept` may be left out if only one has labels.
+        """
+        self._check_fitted()
+        concept = labelled_concept(self.label_counts_, concept)
+        return self.label_counts_[concept].predict(self.transform(X, concept))
 
     @reads_fit
     def predict_modality(

@@ -12,6 +12,7 @@ from torch import Tensor
 from pyro_mmlda.data import processes
 from pyro_mmlda.data.batch import Batch, Batcher, inference_rows
 from pyro_mmlda.data.covariates import Covariates
+from pyro_mmlda.data.label_counts import LabelCounts
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.outliers import Usual
@@ -32,7 +33,7 @@ class TopicFit(Estimator):
     _facts = (
         *Estimator._facts,
         *("structure_", "priors_", "weighting_", "usual_", "row_lengths_", "n_rows_"),
-        *("n_observed_", "row_totals_", "category_sizes_", "engine_facts_"),
+        *("n_observed_", "row_totals_", "category_sizes_", "label_counts_", "engine_facts_"),
     )
     concepts: Any
     likelihoods: LikelihoodsOption
@@ -50,6 +51,8 @@ class TopicFit(Estimator):
     """The training rows that had each modality."""
     category_sizes_: dict[str, Array]
     """For each concept, the number of training rows in each category."""
+    label_counts_: dict[str, LabelCounts]
+    """For each concept that was given labels."""
     engine_facts_: dict[str, Any]
 
     @property
@@ -95,6 +98,7 @@ class TopicFit(Estimator):
         self._hold(engine)
         self.history_ = pd.DataFrame(history)
         self.category_sizes_ = self._count_categories(problem.rows.data)
+        self.label_counts_ = {}
 
     def _assemble(self) -> None:
         facts = self.schema_, self.structure_, self.priors_, self.engine_facts_
