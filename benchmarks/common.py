@@ -53,9 +53,9 @@ class Labelled:
         own = self.concepts[concept]
         return Labelled({m: self.X[m] for m in own.modalities}, {concept: own}, None, self.labels)
 
-    def fit(self, seed, estimator=DeepMMLDA, **options):
+    def fit(self, seed, estimator=DeepMMLDA, labels=None, **options):
         options |= {"likelihoods": self.likelihoods(), "random_state": seed}
-        return estimator(self.concepts, self.n_topics, **options).fit(self.X)
+        return estimator(self.concepts, self.n_topics, **options).fit(self.X, labels=labels)
 
     def accuracies(self, fit):
         return {c: matched_accuracy(self.labels[c], fit.predict(self.X, c)) for c in self.concepts}

@@ -67,8 +67,8 @@ def largest_topics(model):
     return [np.argmax(document.get_topic_dist()) for document in model.docs]
 
 
-def clusterings(X, n_clusters, seed):
-    """Each peer's labels. scikit-learn gets the views side by side, each at unit total variance."""
+def prepared(X):
+    """For scikit-learn: the views side by side, each at unit total variance."""
     views = []
     for x in X.values():
         if sparse.issparse(x):
@@ -78,7 +78,12 @@ def clusterings(X, n_clusters, seed):
         else:
             x = sparse.csr_array(scale(x))
         views.append(x / np.sqrt((x * x).sum() / x.shape[0] - np.square(x.mean(0)).sum()))
-    joint = sparse.hstack(views, "csr")
+    return sparse.hstack(views, "csr")
+
+
+def clusterings(X, n_clusters, seed):
+    """Each peer's labels."""
+    joint = prepared(X)
     points = normalize(PCA(min(128, min(joint.shape) - 1), random_state=seed).fit_transform(joint))
     spectral = SpectralClustering(n_clusters, affinity="nearest_neighbors", random_state=seed)
     tokens = {name: _as_tokens(x) for name, x in X.items()}

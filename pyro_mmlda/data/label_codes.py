@@ -11,6 +11,7 @@ from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.labels import index_of, one_per_row, shared_index
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData
+from pyro_mmlda.data.structure import Structure
 
 Label: TypeAlias = str | int | float
 
@@ -29,6 +30,9 @@ class LabelCodes(NamedTuple):
     @property
     def labelled(self) -> Array:
         return self.codes != UNLABELLED
+
+    def of(self, rows: Array) -> "LabelCodes":
+        return LabelCodes(self.values, self.codes[rows])
 
 
 def encode_labels(
@@ -50,6 +54,37 @@ def encode_labels(
         for concept, given in _by_concept(labels, concepts).items()
     }
     return {c: encoded[c] for c in concepts if c in encoded and encoded[c].labelled.any()}
+
+
+def usable_labels(
+    labels: Mapping[str, LabelCodes], data: MultimodalData, structure: Structure
+) -> dict[str, LabelCodes]:
+    """The labels from which a fit can start: those of rows in which their concept is observed."""
+    usable = {}
+    for concept, (values, codes) in labels.items():
+        _check_concept(concept, len(values), structure)
+        below = [c for c in structure.members if concept in structure.lineage(c)]
+        seen = data.select({m: None for c in below for m in structure.members[c]}).has_any()
+        usable[concept] = LabelCodes(values, np.where(seen, codes, UNLABELLED))
+        if len(unseen := np.setdiff1d(np.arange(len(values)), codes[seen])):
+            raise ValueError(
+                f"No row with the label {values[unseen[0]]!r} has any modality of concept "
+                f"{concept!r}. Label a row that has one, or leave that label out."
+            )
+    return usable
+
+
+def _check_concept(concept: str, n_labels: int, structure: Structure) -> None:
+    if structure.kinds.get(concept) == "parts":
+        raise ValueError(
+            f"Concept {concept!r} states kind='parts', but a label puts a whole row in one class. "
+            "Leave out its kind or its labels."
+        )
+    if concept not in structure.automatic and (size := structure.n_categories[concept]) < n_labels:
+        raise ValueError(
+            f"Concept {concept!r} has {n_labels} labels but only {size} categories, and each label "
+            "needs one. Give it more, and mark unlabelled rows with -1, None or NaN."
+        )
 
 
 def _by_concept(labels: Any, concepts: Collection[str]) -> Mapping[str, Any]:

@@ -24,11 +24,19 @@ class LabelCounts:
 
     values: list[Label]
     counts: Array
-    """(categories, labels): the labelled rows that each category was given."""
+    """(categories, labels): the labelled rows that each category was given.
+
+    A category that `fit` made for a label has one more of it.
+    """
 
     @classmethod
     def empty(cls) -> "LabelCounts":
         return cls([], np.zeros((0, 0), dtype=int))
+
+    @classmethod
+    def made_for(cls, owners: Sequence[Label | None], values: list[Label]) -> "LabelCounts":
+        """Of categories that each stand for one of the values, or for none."""
+        return cls(values, np.array([[owner == x for x in values] for owner in owners], dtype=int))
 
     def grown(self, n_categories: int = 0, values: Sequence[Label] = ()) -> "LabelCounts":
         """With at least so many categories, and with any of these values that are new."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 
@@ -34,6 +35,14 @@ def draw_rows(
     order = torch.randperm(stacked.shape[1], generator=generator).numpy()
     of_each = [order[mask[order]][:per_mask] for mask in stacked]
     return np.unique(np.concatenate([order[:size], *of_each]))
+
+
+def draw_from_each(codes: Array, size: int, generator: torch.Generator) -> Array:
+    """Sorted, random positions of every code but the negative ones, each in turn up to `size`."""
+    order = np.flatnonzero(codes >= 0)
+    order = order[torch.randperm(len(order), generator=generator).numpy()]
+    turns = pd.Series(order).groupby(codes[order]).cumcount().to_numpy()
+    return np.sort(order[turns.argsort(kind="stable")[: max(size, (turns == 0).sum())]])
 
 
 def collect(data: MultimodalData, rows: Array) -> MultimodalData:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mmlda.data.batch import Batch, Batcher, blank_batch
+from pyro_mmlda.data.label_codes import LabelCodes
 from pyro_mmlda.data.schema import Kind, Schema
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.distributions.multinomial import FactorisedMultinomial
@@ -27,6 +28,7 @@ class Problem(NamedTuple):
     rows: Batcher
     structure: Structure
     priors: Concentrations
+    labels: Mapping[str, LabelCodes]
     validation: Batcher | None = None
     checkpoint: Checkpoint | None = None
 

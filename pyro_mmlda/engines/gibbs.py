@@ -39,7 +39,7 @@ from pyro_mmlda.posterior.dirichlet_scores import log_evidence
 from pyro_mmlda.posterior.fold_in import fold_in
 from pyro_mmlda.posterior.information import Experience
 from pyro_mmlda.runtime.isolation import torch_generator
-from pyro_mmlda.start.choices import stated_kinds
+from pyro_mmlda.start.choices import Choice, stated_kinds
 from pyro_mmlda.start.memberships import Start, link_frequencies
 from pyro_mmlda.svi.training import Record
 
@@ -151,8 +151,10 @@ class GibbsFitter:
         return {m: x.kind for m, x in resolve_likelihoods(option, modalities).items()}
 
     def start(self, problem: Problem) -> GibbsEngine:
-        structure = problem.structure
-        start = Start.find(problem.rows, structure, torch_generator(), stated_kinds(structure))
+        structure, kinds = problem.structure, stated_kinds(problem.structure)
+        start = Start.find(problem.rows, structure, torch_generator(), kinds, labels=problem.labels)
+        for concept in problem.labels:
+            start.choices[concept]["estimates"] = Choice("held", "The chains see no labels.")
         categories = {name: start.categories(name, problem.priors) for name in structure.widths}
         reals = {name: categories.pop(name) for name in _real_modalities(problem.rows.schema)}
         model, members = DirichletModel(structure, problem.priors, reals), dict(start.members)
@@ -172,7 +174,10 @@ class GibbsFitter:
         model, batch = engine.model, problem.rows.whole()
         draws, history = run_chains(model, batch, self.sampling)
         lengths = {m: float((batch.row_weights(m) * n).mean()) for m, n in batch.totals.items()}
-        for name, value in representative(model, draws, best_chain(draws), lengths).items():
+        if problem.labels:
+            renumber(draws, model, model.estimates.as_dict())  # The labels go by those numbers.
+        chosen = representative(model, draws, best_chain(draws), lengths, problem.labels)
+        for name, value in chosen.items():
             model.estimates[name] = value
         renumber(draws, model, model.estimates.as_dict())
         stored = draws.latents | draws.stats

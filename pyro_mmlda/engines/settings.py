@@ -39,6 +39,8 @@ class Settings:
         """Whether training may change which category a concept's modalities vote for."""
         if start.kind(concept) == "parts":
             return Choice("free", "The likelihood knows a row's parts best.")
+        if concept in start.labels:
+            return Choice("held", "The likelihood knows nothing of the labels.")
         if any(name in self.users_own for name in start.structure.members[concept]):
             return Choice("free", "The variant may know more than the start.")
         if self.stated.anchor is not None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyro_mmlda.data.checks import refuse_unused
 from pyro_mmlda.data.epochs import Epochs
+from pyro_mmlda.data.label_codes import LabelCodes
 from pyro_mmlda.data.structure import TOPICS, Structure
 from pyro_mmlda.engines import stages
 from pyro_mmlda.engines.amortized import AmortizedEngine
@@ -46,6 +47,9 @@ class FixedSizes:
     def __init__(self) -> None:
         self.history: list[Record] = []
 
+    def check_room(self, structure: Structure, labels: Mapping[str, LabelCodes]) -> None:
+        """Refuse labels that growth may not make categories for."""
+
     def search(
         self, concept: str, structure: Structure, rows: Clustering, below: Members
     ) -> Clusters:
@@ -74,6 +78,14 @@ class GrowingSizes(FixedSizes):
     def __init__(self, growth: Growth) -> None:
         super().__init__()
         self.growth = growth
+
+    def check_room(self, structure: Structure, labels: Mapping[str, LabelCodes]) -> None:
+        for concept in (name for name in labels if name in structure.automatic):
+            if (n_labels := len(labels[concept].values)) > self.growth.max_categories:
+                raise ValueError(
+                    f"Concept {concept!r} has {n_labels} labels, and each needs a category, but "
+                    f"growth.max_categories is {self.growth.max_categories}. Raise it."
+                )
 
     def search(
         self, concept: str, structure: Structure, rows: Clustering, below: Members

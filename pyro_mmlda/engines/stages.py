@@ -1,6 +1,7 @@
 """The stages that lead from the start to a model and guide that are ready for joint training."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from pyro_mmlda.guides.evidence import FIRST_VOTE_SHARE
 from pyro_mmlda.models.calls import rows_plate
 from pyro_mmlda.posterior.proportions import proportions_from
 from pyro_mmlda.start.batch_effects import least_squares
-from pyro_mmlda.start.classifiers import Block, calibration, regress
+from pyro_mmlda.start.classifiers import Block, Effort, calibration, regress
 from pyro_mmlda.start.memberships import Start, link_frequencies
 from pyro_mmlda.start.views import Counts
 from pyro_mmlda.svi.loop import SVILoop
@@ -64,11 +65,30 @@ def start_classifier(guide: DeepGuide, concept: str, start: Start) -> None:
             features = features * seen if isinstance(features, Tensor) else features
             stress = view.stress() if isinstance(view, Counts) else torch.ones(x.shape[1])
             blocks[name] = Block(features, seen, stress[:, None], says[name] * len(says))
-    layers = regress(list(blocks.values()), members, offsets) if blocks else []
+    effort = _effort(concept, start)
+    layers = regress(list(blocks.values()), members, offsets, effort) if blocks else []
     for name, (weight, bias) in zip(blocks, layers, strict=True):
         encoder = guide.encoders[name]
         encoder.weight[:, columns(name)] = weight / FIRST_VOTE_SHARE
         encoder.bias[columns(name)] = bias / FIRST_VOTE_SHARE
+
+
+def _effort(concept: str, start: Start) -> Effort:
+    if concept not in start.labels:
+        return Effort()
+    return Effort.for_labels(torch.from_numpy(start.labels[concept].labelled))
+
+
+@contextmanager
+def holding_parents(guide: DeepGuide, concepts: Collection[str]) -> Iterator[None]:
+    """Within it, training does not change what these concepts make of their children."""
+    parents = [guide.parents[concept] for concept in concepts if concept in guide.parents]
+    held = nn.ParameterList(x for parent in parents for x in (parent.votes, parent.means))
+    held.requires_grad_(False)
+    try:
+        yield
+    finally:
+        held.requires_grad_(True)
 
 
 def _votes(encoder: NormalEncoder, batch: Batch) -> Tensor:

@@ -99,7 +99,7 @@ class VariationalFitter:
         held_out = None if problem.validation is None else self._epochs(engine, problem.validation)
         n_steps = self.training.pretraining_steps
         n_steps = _PRETRAINING_STEPS * has_topics if n_steps is None else n_steps
-        with guide.holding():
+        with guide.holding(), stages.holding_parents(guide, start.labels):
             loop.run_steps(epochs, n_steps, "pretraining")
             if has_topics:
                 members = stages.current_members(guide, start)
@@ -167,7 +167,10 @@ class VariationalFitter:
     ) -> tuple[AmortizedEngine, Start]:
         settings = self._settings(problem.structure)
         kinds = settings.kinds(problem.structure)
-        start = Start.find(problem.rows, problem.structure, torch_generator(), kinds, sizing.search)
+        sizing.check_room(problem.structure, problem.labels)
+        start = Start.find(
+            problem.rows, problem.structure, torch_generator(), kinds, sizing.search, problem.labels
+        )
         structure, priors = start.structure, settings.priors(problem.priors, start)
         observed = [concept for concept, names in structure.members.items() if names]
         for concept in observed:

@@ -65,10 +65,14 @@ class Estimator(BaseEstimator):
         X: Any,
         y: Any = None,
         *,
+        labels: Any = None,
         validation: Any = None,
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> Self:
         """Learn from `X`; `y` is ignored. If this fails, an earlier fit stays whole.
+
+        A topic model takes `labels`: for each of some concepts, a label for every row, with -1,
+        None or NaN where it is unknown. If there is one concept, a bare array will do.
 
         With `validation` rows, their loss decides when to stop and which epoch to keep. With a
         `checkpoint` file, the same call resumes a fit that was killed, and ends as it would have.
@@ -82,7 +86,7 @@ class Estimator(BaseEstimator):
         fitted.checkpoint_ = None if checkpoint is None else CheckpointFile(checkpoint)
         with fitted._isolated(), processes.together(by_svi), fitted._stoppable():
             check_same_everywhere(data := as_multimodal(X))
-            fitted._fit(data, validation)
+            fitted._fit_labelled(data, labels, validation)
             del fitted.checkpoint_
             self.__dict__ = fitted.__dict__
         return self
@@ -109,6 +113,11 @@ class Estimator(BaseEstimator):
             check_name("parameter", name, self.get_params(deep=False))
             setattr(self, name, _replaced(getattr(self, name), path, value))
         return self
+
+    def _fit_labelled(self, X: Any, labels: Any, validation: Any) -> None:
+        if labels is not None:
+            raise ValueError(f"{type(self).__name__} has no categories to label. Leave labels out.")
+        self._fit(X, validation)
 
     def _fit(self, X: Any, validation: Any) -> None:
         raise NotImplementedError

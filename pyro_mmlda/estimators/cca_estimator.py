@@ -57,8 +57,8 @@ class CCAEstimator(Estimator):
         """(rows, components) for each view in `X`. A missing row gets 0, the training mean."""
         return self._variates(self._check(X))
 
-    def fit_transform(self, X: Any, y: Any = None) -> dict[str, Array]:
-        return self.fit(X).transform(X)
+    def fit_transform(self, X: Any, y: Any = None, *, labels: Any = None) -> dict[str, Array]:
+        return self.fit(X, labels=labels).transform(X)
 
     def embed(self, X: Any) -> Array:
         """(rows, components): the weighted mean of the views that each row has, or else 0."""

@@ -40,15 +40,15 @@ class TopicEstimator(TopicFit):
         data, node = self._check(X), self.structure_.node(concept)
         return _normalised(self._join(data, lambda batch: self.modules_.proportions(batch)[node]))
 
-    def fit_transform(self, X: Any, y: Any = None) -> Array:
-        return self.fit(X).transform(X)
+    def fit_transform(self, X: Any, y: Any = None, *, labels: Any = None) -> Array:
+        return self.fit(X, labels=labels).transform(X)
 
     def predict(self, X: Any, concept: str | None = None) -> Array:
         """Each row's largest topic, or largest category of a concept."""
         return self.transform(X, concept).argmax(1)
 
-    def fit_predict(self, X: Any, y: Any = None) -> Array:
-        return self.fit(X).predict(X)
+    def fit_predict(self, X: Any, y: Any = None, *, labels: Any = None) -> Array:
+        return self.fit(X, labels=labels).predict(X)
 
     @reads_fit
     def predict_label(self, X: Any, concept: str | None = None) -> Array:

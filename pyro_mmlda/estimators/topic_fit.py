@@ -12,6 +12,7 @@ from torch import Tensor
 from pyro_mmlda.data import processes
 from pyro_mmlda.data.batch import Batch, Batcher, inference_rows
 from pyro_mmlda.data.covariates import Covariates
+from pyro_mmlda.data.label_codes import LabelCodes, encode_labels, usable_labels
 from pyro_mmlda.data.label_counts import LabelCounts
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
@@ -90,21 +91,24 @@ class TopicFit(Estimator):
     def _fitter(self) -> Fitter:
         raise NotImplementedError
 
-    def _fit(self, X: Any, validation: Any) -> None:
-        problem = self._pose(X)
+    def _fit_labelled(self, X: Any, labels: Any, validation: Any) -> None:
+        problem = self._pose(X, labels)
         held_out = None if validation is None else self._batcher(self._further_rows(validation))
         problem = problem._replace(validation=held_out, checkpoint=self.checkpoint_)
         engine, history = self._fitter().fit(problem)
         self._hold(engine)
         self.history_ = pd.DataFrame(history)
         self.category_sizes_ = self._count_categories(problem.rows.data)
-        self.label_counts_ = {}
+        self.label_counts_ = {
+            concept: self._count_labels(concept, problem.rows.data, given)
+            for concept, given in problem.labels.items()
+        }
 
     def _assemble(self) -> None:
         facts = self.schema_, self.structure_, self.priors_, self.engine_facts_
         self.modules_ = self._fitter().blank(*facts)
 
-    def _pose(self, X: Any) -> Problem:
+    def _pose(self, X: Any, labels: Any = None) -> Problem:
         """Check the options against the training data, and settle the facts that follow."""
         data, fitter = as_multimodal(X), self._fitter()
         covariates = getattr(self, "covariates", None) or Covariates()
@@ -120,6 +124,7 @@ class TopicFit(Estimator):
         taking_holes = [name for name, likelihood in likelihoods.items() if likelihood.takes_holes]
         self.schema_ = Schema.of(data, kinds, covariates, taking_holes)
         given, data = data, self.schema_.check_training(data)
+        codes = usable_labels(encode_labels(labels, data, structure.members), data, structure)
         self.row_totals_ = {m: RowTotals.of(m, given) for m in kinds if kinds[m] == "tokens"}
         self.n_rows_ = len(data)
         self.n_observed_ = {name: int(seen.sum()) for name, seen in data.observed.items()}
@@ -134,7 +139,7 @@ class TopicFit(Estimator):
         self.row_lengths_ = {
             name: max(1.0, float(observed_lengths(name, data).mean())) for name in data.matrices
         }
-        return Problem(self._batcher(data), structure, priors)
+        return Problem(self._batcher(data), structure, priors, codes)
 
     def _hold(self, engine: Engine) -> None:
         self.modules_, self.engine_facts_ = engine, engine.facts
@@ -153,6 +158,17 @@ class TopicFit(Estimator):
 
         found = np.concatenate(processes.read_rows(len(data), read))[data.has_any()]
         return {c: np.bincount(found[:, n], minlength=sizes[c]) for n, c in enumerate(sizes)}
+
+    def _count_labels(self, concept: str, data: MultimodalData, labels: LabelCodes) -> LabelCounts:
+        """Where the labelled rows have ended, beside the label that each category was made for."""
+
+        def largest(batch: Batch) -> Tensor:
+            return self.modules_.proportions(batch)[concept].argmax(1)
+
+        rows = np.flatnonzero(labels.labelled)
+        found = self._join(data[rows], largest).astype(int)
+        owners = self.engine_facts_["start"][concept]["labels"].value
+        return LabelCounts.made_for(owners, labels.values).added(found, labels.of(rows))
 
     def _check(self, X: Any) -> MultimodalData:
         self._check_fitted()

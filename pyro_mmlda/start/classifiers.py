@@ -10,11 +10,31 @@ from torch import Tensor
 from pyro_mmlda.data.batch import Values
 from pyro_mmlda.kernels.sparse import matmul, transposed_matmul
 
-_PRIOR_VARIANCE = 8.0
-"""Of the weights, for features whose variances sum to 1."""
-_STEPS = 80
-_SHARE_ALONE = 0.5
 _BIAS_SCALE = 0.2
+_HEAVIEST_LABEL = 5.0
+"""A labelled row counts as at most so many rows whose label is a guess."""
+
+
+class Effort(NamedTuple):
+    """How closely the classifier follows the memberships."""
+
+    prior_variance: float = 8.0
+    """Of the weights, for features whose variances sum to 1."""
+    n_steps: int = 80
+    share_alone: float = 0.5
+    """How much it counts that each block classifies well without the others."""
+    row_weights: Tensor | float = 1.0
+
+    @classmethod
+    def for_labels(cls, labelled: Tensor) -> "Effort":
+        """Labels may lie along quiet features, which take large weights and many steps."""
+        weight = (len(labelled) / labelled.sum()).clamp_max(_HEAVIEST_LABEL)
+        return cls(
+            prior_variance=30.0,
+            n_steps=300,
+            share_alone=0.25,
+            row_weights=torch.where(labelled, weight, 1.0)[:, None],
+        )
 
 
 class Block(NamedTuple):
@@ -28,14 +48,17 @@ class Block(NamedTuple):
     say: float
 
 
-def regress(blocks: list[Block], members: Tensor, offsets: Tensor) -> list[tuple[Tensor, Tensor]]:
+def regress(
+    blocks: list[Block], members: Tensor, offsets: Tensor, effort: Effort = Effort()
+) -> list[tuple[Tensor, Tensor]]:
     """Each block's weights and bias, by logistic regression beside fixed `offsets` of the logits.
 
     The sum of their logits is to classify well, and so is each alone, since others may be missing.
     """
     layers = [_Standardised(block) for block in blocks]
     present, n_classes = members.sum(1, keepdim=True), members.shape[1]
-    alone = _SHARE_ALONE * (len(blocks) > 1 or bool(offsets.any()))
+    variance, weights = effort.prior_variance, effort.row_weights
+    alone = effort.share_alone * (len(blocks) > 1 or bool(offsets.any()))
 
     def slopes(parameters: Tensor, errors_of: Callable[[Tensor, Tensor | float], Tensor]) -> Tensor:
         parts = parameters.split([layer.size for layer in layers])
@@ -52,14 +75,15 @@ def regress(blocks: list[Block], members: Tensor, offsets: Tensor) -> list[tuple
         ]
     )
     for _ in range(8):
-        probe = slopes(probe / probe.norm().clamp_min(1e-30), lambda logits, _: logits)
-    step = 1 / (float(probe.norm()) * min(0.5, 2 / n_classes) + 1 / _PRIOR_VARIANCE)
+        probe = slopes(probe / probe.norm().clamp_min(1e-30), lambda logits, _: logits * weights)
+    step = 1 / (float(probe.norm()) * min(0.5, 2 / n_classes) + 1 / variance)
     ahead = parameters = members.new_zeros(len(probe), n_classes)
-    for number in range(_STEPS):
+    for number in range(effort.n_steps):
         slope = slopes(
-            ahead, lambda logits, fixed: ((logits + fixed).softmax(1) - members) * present
+            ahead,
+            lambda logits, fixed: ((logits + fixed).softmax(1) - members) * (present * weights),
         )
-        moved = ahead - step * (slope + ahead / _PRIOR_VARIANCE)
+        moved = ahead - step * (slope + ahead / variance)
         ahead, parameters = parameters.lerp(moved, 1 + number / (number + 3)), moved
     parts = parameters.split([layer.size for layer in layers])
     return [layer.weight_and_bias(part) for layer, part in zip(layers, parts, strict=True)]

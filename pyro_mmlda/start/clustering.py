@@ -57,7 +57,7 @@ class Clustering:
         self.embedded = torch.stack([view.embedded for view in views]).any(0)
         self.baseline = mixtures.evidence(views, self.present[:, None].float())
         own, says = weigh_views(views, generator)
-        self.says, self.points, spaces = says, own[0], []
+        self.own_points, self.says, self.points, spaces = own, says, own[0], []
         if len(views) > 1:
             spaces = [(x, v.embedded, s) for x, v, s in zip(own, views, self.says, strict=True)]
             joined = torch.cat([_scaled(*space) for space in spaces], 1)
@@ -76,10 +76,14 @@ class Clustering:
 
     def along_graph(self, size: int, n_restarts: int = _RESTARTS) -> tuple[Clusters, list[Tensor]]:
         """k-means of points that the graph has smoothed, and the finer clusters of each try."""
-        n_steps = round(_STEPS_PER_DOUBLING * math.log2(int(self.embedded.sum()) / size))
-        points = normalize(self.graph.smooth(self._directions(size), n_steps))[self.embedded]
+        points = self.smoothed(size)[self.embedded]
         best, fine = kmeans.cluster(points, size, self.generator, n_restarts)
         return self.judge(self._completed(best), "k-means along the neighbour graph"), fine
+
+    def smoothed(self, size: int) -> Tensor:
+        """The points, averaged along the graph as far as suits so many clusters."""
+        n_steps = round(_STEPS_PER_DOUBLING * math.log2(int(self.embedded.sum()) / size))
+        return normalize(self.graph.smooth(self._directions(size), n_steps))
 
     def judge(self, members: Tensor, method: str) -> Clusters:
         gain = (mixtures.evidence(self.views, members) - self.baseline) / int(self.present.sum())

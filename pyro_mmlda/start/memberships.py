@@ -9,7 +9,8 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_mmlda.data.batch import CPU, Batch, Batcher
-from pyro_mmlda.data.sample import SampleSize, collect, draw_rows
+from pyro_mmlda.data.label_codes import LabelCodes
+from pyro_mmlda.data.sample import SampleSize, collect, draw_from_each, draw_rows
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.kernels.normals import Normals
@@ -22,6 +23,7 @@ from pyro_mmlda.start.clustering import Clustering, Clusters
 from pyro_mmlda.start.correction import correct
 from pyro_mmlda.start.halves import Halves
 from pyro_mmlda.start.kinds import Verdict, are_explained, choose_kind
+from pyro_mmlda.start.labelled import cluster_by_labels
 from pyro_mmlda.start.parts import Parts, find_parts
 from pyro_mmlda.start.views import Counts, Reals, View, view_of
 
@@ -50,6 +52,8 @@ class Start:
     views: dict[str, View]
     effects: dict[str, ContentEffects]
     generator: Generator
+    labels: dict[str, LabelCodes]
+    """Those of the sample's rows, for the concepts that have any."""
     members: dict[str, Tensor] = field(default_factory=dict)
     """Each concept's one-hot (rows, categories), with zeros where the concept is absent."""
     parts: dict[str, Parts] = field(default_factory=dict)
@@ -65,11 +69,14 @@ class Start:
         generator: Generator,
         kinds: Mapping[str, Choice],
         search: Search = cluster_set_size,
+        labels: Mapping[str, LabelCodes] | None = None,
     ) -> "Start":
         """`kinds` are those of the concepts for which the data is not to decide."""
-        data = batcher.data
+        data, labels = batcher.data, labels or {}
         size = SAMPLE_SIZE.for_data(len(data), batcher.n_entries())
         rows = draw_rows(data.observed.values(), size, size // 10, generator)
+        for given in labels.values():
+            rows = np.union1d(rows, draw_from_each(given.codes, size // 2, generator))
         sample = replace(batcher, data=collect(data, rows))
         coverage = {
             m: seen.sum() / data.observed[m].sum() for m, seen in sample.data.observed.items()
@@ -83,7 +90,8 @@ class Start:
             effects[name], batch, views[name] = correct(
                 name, batch, batcher.schema, size, generator
             )
-        start = cls(sample, coverage, structure, batch, views, effects, generator)
+        labels = {c: given.of(rows) for c, given in labels.items()}
+        start = cls(sample, coverage, structure, batch, views, effects, generator, labels)
         # Children come first, since their categories are among their parent's views.
         for concept in sorted(structure.members, key=lambda name: -len(structure.lineage(name))):
             start._cluster(concept, search, kinds.get(concept))
@@ -96,8 +104,33 @@ class Start:
         generator = self.generator.clone_state()  # So a concept starts as it would alone.
         rows = Clustering([self.views[m] for m in names] + _category_views(below), generator)
         clusters = search(concept, self.structure, rows, below)
-        sources = [*names, *(f"concept {name}" for name in children)]
-        says = dict(zip(sources, rows.says, strict=True))
+        if concept in self.labels:
+            self._follow_labels(concept, rows, clusters)
+        else:
+            self._follow_data(concept, rows, clusters, stated)
+
+    def _follow_labels(self, concept: str, rows: Clustering, usual: Clusters) -> None:
+        labels = self.labels[concept]
+        members, owners, says = cluster_by_labels(rows, labels, usual.members)
+        clusters = rows.judge(members, "the labels, spread to the other rows")
+        self.members[concept] = members
+        self.choices[concept] = {
+            "kind": Choice("classes", "It has labels."),
+            "clusters": Choice(clusters.method, clusters.describe()),
+            "says": Choice(self._by_source(concept, says), "Each counts as the labels follow it."),
+            "labels": Choice(
+                owners, f"Each category's, from {labels.labelled.sum():,} labelled rows."
+            ),
+        }
+        if concept in self.structure.automatic:
+            reason = "It is the best in history_, or one for each label if that is more."
+            self.choices[concept]["n_categories"] = Choice(len(owners), reason)
+
+    def _follow_data(
+        self, concept: str, rows: Clustering, clusters: Clusters, stated: Choice | None
+    ) -> None:
+        names, children = self.structure.members[concept], self.structure.children[concept]
+        says = self._by_source(concept, rows.says)
         plain = {name: self.views[name] for name in names if name not in self.effects}
         counted = {name: view for name, view in plain.items() if isinstance(view, Counts)}
         if stated:
@@ -119,6 +152,10 @@ class Start:
         }
         if concept in self.structure.automatic:
             self.choices[concept]["n_categories"] = Choice(size, "It is the best in history_.")
+
+    def _by_source(self, concept: str, says: list[float]) -> dict[str, float]:
+        children = (f"concept {name}" for name in self.structure.children[concept])
+        return dict(zip([*self.structure.members[concept], *children], says, strict=True))
 
     def kind(self, concept: str) -> str:
         return self.choices[concept]["kind"].value
