@@ -54,8 +54,10 @@ def test_the_classifier_is_scikit_learns_logistic_regression(monkeypatch):
     x = rng.normal(rng.normal(0, 0.5, (3, 4))[y])
     x = (x - x.mean(0)) / np.sqrt(x.var(0).sum())
     block = classifiers.Block(torch.tensor(x).float(), torch.ones(90, 1), torch.ones(4, 1), 1.0)
-    [(weight, _)] = classifiers.regress([block], torch.eye(3)[y], torch.zeros(90, 3))
-    peer = LogisticRegression(C=classifiers._PRIOR_VARIANCE).fit(x, y)
+    [(weight, _)] = classifiers.regress(
+        [block], torch.eye(3)[y], torch.zeros(90, 3), classifiers.Effort()
+    )
+    peer = LogisticRegression(C=classifiers.Effort().prior_variance).fit(x, y)
     np.testing.assert_allclose(weight, peer.coef_.T, atol=0.05)
 
 

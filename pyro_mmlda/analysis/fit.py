@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import pandas as pd
 
+from pyro_mmlda.data.label_counts import LabelCounts
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import Structure
@@ -15,6 +16,7 @@ class Fit(Protocol):
     structure_: Structure
     history_: pd.DataFrame
     category_sizes_: dict[str, Array]
+    label_counts_: dict[str, LabelCounts]
 
     @property
     def components_(self) -> Mapping[Any, Array]: ...
@@ -31,3 +33,5 @@ class Fit(Protocol):
     def transform(self, X: Any, concept: str | None = None) -> Array: ...
 
     def predict(self, X: Any, concept: str | None = None) -> Array: ...
+
+    def predict_label(self, X: Any, concept: str | None = None) -> Array: ...

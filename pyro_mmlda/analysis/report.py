@@ -16,7 +16,7 @@ from pyro_mmlda.analysis.fit import Fit
 from pyro_mmlda.analysis.metrics import matched_accuracy, nmi
 from pyro_mmlda.analysis.plots.history import growth_decisions
 from pyro_mmlda.analysis.plots.spaces import MIN_TSNE_ROWS
-from pyro_mmlda.analysis.summary import child_heading, summarize
+from pyro_mmlda.analysis.summary import category_labels, child_heading, summarize
 from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.labels import index_of, one_per_row, refuse_missing, shared_index
 from pyro_mmlda.data.matrices import Array
@@ -123,6 +123,9 @@ def _agreement(fit: Fit, data: MultimodalData, labels: Mapping[str, Any]) -> Ite
         found = fit.predict(data, name if name in fit.structure_.members else None)
         accuracy, information = matched_accuracy(truth, found), nmi(truth, found)
         yield f"<h3>{escape(name)}: accuracy {accuracy:.2f}, NMI {information:.2f}</h3>"
+        if name in fit.label_counts_:
+            share = (fit.predict_label(data, name).astype(object) == truth).mean()
+            yield f"<p>The predicted label is right for {share:.0%} of these rows.</p>"
         yield _picture(partial(plots.plot_confusion, truth, found), f"Confusion matrix of {name}")
 
 
@@ -133,6 +136,9 @@ def _categories(fit: Fit) -> Iterator[str]:
         children = map(child_heading, fit.structure_.children[concept])
         table = summary.xs(concept)["top_features"].unstack()[[*modalities, *children]]
         table.insert(0, "rows", fit.category_sizes_[concept], allow_duplicates=True)
+        if concept in fit.label_counts_:
+            labels = ["" if x is None else str(x) for x in category_labels(fit, concept)]
+            table.insert(0, "label", labels, allow_duplicates=True)
         yield f"<h3>{escape(concept)}</h3>"
         yield _table(table.rename_axis(columns=None).reset_index(allow_duplicates=True))
 
@@ -160,6 +166,8 @@ def _prevalence(fit: Any) -> Iterator[str]:
 
 def _start(fit: Fit) -> Iterator[str]:
     def show(value: Any) -> str:
+        if isinstance(value, list):
+            return ", ".join("(none)" if label is None else str(label) for label in value)
         is_shares = isinstance(value, Mapping)
         return ", ".join(f"{k} {x:.0%}" for k, x in value.items()) if is_shares else str(value)
 

@@ -9,26 +9,45 @@ import pandas as pd
 from pyro_mmlda.analysis.fit import Fit
 from pyro_mmlda.analysis.metrics import top_columns
 from pyro_mmlda.data.checks import check_name
+from pyro_mmlda.data.label_codes import Label
 from pyro_mmlda.data.matrices import Array
 
 
 def summarize(fit: Fit, n_top: int = 5) -> pd.DataFrame:
     """One row for each category and modality: the category's size and its top features.
 
-    A child concept has a row too, in which its categories are the features.
+    A child concept has a row too, in which its categories are the features. If the fit was given
+    labels, a further column has each category's, or None.
     """
     records, links = [], fit.links_
     for concept, modalities in fit.structure_.members.items():
         top = {name: top_features(fit, name, concept, n_top) for name in modalities}
         for child in fit.structure_.children[concept]:
-            top[child_heading(child)] = _ranked(links[child], range(links[child].shape[1]), n_top)
+            top[child_heading(child)] = _ranked(links[child], category_names(fit, child), n_top)
         for category, size in enumerate(fit.category_sizes_[concept]):
             for name in top:
                 records.append(
                     (concept, category, name, size, ", ".join(top[name][category].index))
                 )
     columns = ["concept", "category", "modality", "rows", "top_features"]
-    return pd.DataFrame(records, columns=columns).set_index(columns[:3])
+    table = pd.DataFrame(records, columns=columns).set_index(columns[:3])
+    if fit.label_counts_:
+        owners = {concept: category_labels(fit, concept) for concept in fit.structure_.members}
+        labels = [owners[concept][category] for concept, category, _ in table.index]
+        table.insert(0, "label", pd.Series(labels, table.index, dtype=object))
+    return table
+
+
+def category_labels(fit: Fit, node: str) -> list[Label | None]:
+    """The label that owns each of a node's categories, if any does."""
+    counts = fit.label_counts_.get(node)
+    return [None] * fit.structure_.sizes[node] if counts is None else counts.names()
+
+
+def category_names(fit: Fit, node: str) -> list[str]:
+    """Each category's number, followed by its label if it has one."""
+    labels = category_labels(fit, node)
+    return [str(n) if label is None else f"{n}: {label}" for n, label in enumerate(labels)]
 
 
 def top_features(fit: Fit, modality: str, concept: str | None, n_top: int) -> list[pd.Series]:

@@ -2,14 +2,16 @@
 
 import argparse
 import itertools
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pyro_mmlda import RSBMMLDA, Concept, DeepMMLDA, GibbsMMLDA, write_report
-from pyro_mmlda.cli.assignments import assignments_csv, write_assignments
+from pyro_mmlda import RSBMMLDA, Concept, DeepMMLDA, GibbsMMLDA, MultimodalData, write_report
+from pyro_mmlda.cli.assignments import assignments_csv, label_column, write_assignments
 from pyro_mmlda.cli.inputs import Inputs, add_reading_options
 from pyro_mmlda.cli.interrupts import ctrl_c
+from pyro_mmlda.cli.labels import read_labels
 from pyro_mmlda.cli.results import check_destination, write_results
 
 MODEL, ASSIGNMENTS, REPORT = RESULTS = "model.safetensors", "assignments.csv", "report.html"
@@ -41,6 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODALITY",
         help="a modality of real values and not counts; repeat for each one",
     )
+    parser.add_argument(
+        "--labels",
+        type=Path,
+        metavar="FILE",
+        help="a table with a column for each labelled concept, and empty cells where unknown",
+    )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
     parser.add_argument(
         "--out", type=Path, default="results", metavar="FOLDER", help="default: results"
@@ -54,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
     inputs = Inputs(arguments, widths={})
     estimator = _estimator(arguments, _concepts(arguments, inputs))
     data = inputs.data()
-    estimator.fit(data)
+    estimator.fit(data, labels=_labels(arguments, data, estimator.concepts))
     try:
         ctrl_c.raise_if_pressed()  # An estimator takes it to mean "stop training", and returns.
         with ctrl_c.heeded():
@@ -94,6 +102,17 @@ def _concepts(arguments: argparse.Namespace, inputs: Inputs) -> dict[str, Concep
             raise ValueError("Only --method rsb finds the number of categories by itself.")
         concepts[name] = Concept("auto" if size == "auto" else int(size), inputs.add(sources))
     return concepts
+
+
+def _labels(
+    arguments: argparse.Namespace, data: MultimodalData, concepts: Collection[str]
+) -> dict[str, Any] | None:
+    if arguments.labels is None:
+        return None
+    labels = read_labels(arguments.labels, data, concepts, arguments.encoding)
+    for name in (name for name in map(label_column, labels) if name in concepts):
+        raise ValueError(f"{name!r} would head two columns of {ASSIGNMENTS}. Rename a concept.")
+    return labels
 
 
 def _estimator(arguments: argparse.Namespace, concepts: dict[str, Concept]) -> Any:

@@ -17,7 +17,9 @@ from pyro_mmlda.data.checks import refuse_unused
 from pyro_mmlda.data.matrices import row_totals
 from pyro_mmlda.data.schema import Kind, Schema
 from pyro_mmlda.data.structure import TOPICS, Structure
+from pyro_mmlda.engines import stages
 from pyro_mmlda.engines.base import Engine, Problem, why_tempered
+from pyro_mmlda.engines.label_classifier import LabelClassifier
 from pyro_mmlda.mcmc.chains import FIT
 from pyro_mmlda.mcmc.diagnostics import diagnose
 from pyro_mmlda.mcmc.matching import renumber
@@ -51,6 +53,7 @@ class GibbsEngine(Engine):
 
     model: DirichletModel
     chains: NamedTensors
+    classifier: LabelClassifier
 
     def stored_draws(self) -> Draws:
         latents = self.chains.as_dict()
@@ -61,7 +64,7 @@ class GibbsEngine(Engine):
         return diagnose(self.stored_draws(), self.model)
 
     def proportions(self, batch: Batch) -> Proportions:
-        return fold_in(self.model, batch)
+        return self.classifier(batch, fold_in(self.model, batch))
 
     def draws(self, batch: Batch, thorough: bool = False) -> Proportions:
         # New tokens follow theta psi, whatever the categories of the row's other tokens were.
@@ -154,8 +157,13 @@ class GibbsFitter:
         structure, kinds = problem.structure, stated_kinds(problem.structure)
         start = Start.find(problem.rows, structure, torch_generator(), kinds, labels=problem.labels)
         for concept in problem.labels:
-            start.choices[concept]["estimates"] = Choice("held", "The chains see no labels.")
+            start.choices[concept]["estimates"] = Choice(
+                "held", "The chains see no labels, so predictions keep the start's."
+            )
         categories = {name: start.categories(name, problem.priors) for name in structure.widths}
+        classifier = LabelClassifier(problem.rows.schema, structure, problem.labels, categories)
+        for concept in classifier.concepts:
+            stages.fit_votes(classifier.encoders, concept, start)
         reals = {name: categories.pop(name) for name in _real_modalities(problem.rows.schema)}
         model, members = DirichletModel(structure, problem.priors, reals), dict(start.members)
         for name, found in categories.items():
@@ -165,7 +173,9 @@ class GibbsFitter:
             members[TOPICS] = start.cluster_topics(roots, structure.n_topics)
         for child, parent in structure.parents.items():
             model.estimates[sites.links(child)] = link_frequencies(members[parent], members[child])
-        return GibbsEngine(problem.rows.schema, model, {"start": start.choices})
+        engine = GibbsEngine(problem.rows.schema, model, {"start": start.choices})
+        engine.classifier = classifier
+        return engine
 
     def fit(self, problem: Problem) -> tuple[GibbsEngine, list[Record]]:
         if problem.validation is not None:
@@ -188,11 +198,14 @@ class GibbsFitter:
     def blank(
         self, schema: Schema, structure: Structure, priors: Concentrations, facts: dict[str, Any]
     ) -> GibbsEngine:
-        reals = {
-            name: Categories.blank(structure.total_categories(name), structure.widths[name])
-            for name in _real_modalities(schema)
+        categories = {
+            name: Categories.blank(structure.total_categories(name), width)
+            for name, width in structure.widths.items()
         }
+        reals = {name: categories[name] for name in _real_modalities(schema)}
         engine = GibbsEngine(schema, DirichletModel(structure, priors, reals), facts)
+        labelled = [c for c in structure.members if "labels" in facts["start"].get(c, ())]
+        engine.classifier = LabelClassifier(schema, structure, labelled, categories)
         shape = facts["draw_shape"]
         draws = {name: torch.empty(*shape, *x.shape) for name, x in engine.draw_shared().items()}
         engine.chains = NamedTensors(draws | {FIT: torch.empty(shape, dtype=torch.float64)})

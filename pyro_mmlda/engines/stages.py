@@ -13,10 +13,20 @@ from torch.nn.functional import one_hot
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.epochs import Epochs
+from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.guides.deep import DeepGuide
-from pyro_mmlda.guides.encoders import NormalEncoder, UserEncoder
+from pyro_mmlda.guides.encoders import (
+    CountEncoder,
+    Encoder,
+    NormalEncoder,
+    RealEncoder,
+    UserEncoder,
+)
 from pyro_mmlda.guides.evidence import FIRST_VOTE_SHARE
+from pyro_mmlda.kernels.normals import WIDEST_FULL
 from pyro_mmlda.models.calls import rows_plate
+from pyro_mmlda.models.categories import Categories
+from pyro_mmlda.models.named import Named
 from pyro_mmlda.posterior.proportions import proportions_from
 from pyro_mmlda.start.batch_effects import least_squares
 from pyro_mmlda.start.classifiers import Block, Effort, calibration, regress
@@ -44,15 +54,29 @@ class _Lesson(nn.Module):
             pyro.factor("agreement", (targets * log_shares).sum(-1))
 
 
+def voting_encoder(modality: str, schema: Schema, start: Categories, is_gaussian: bool) -> Encoder:
+    """The built-in one. `is_gaussian` says whether real values have a normal for each category."""
+    if schema.kinds[modality] != "real":
+        return CountEncoder(modality, start)
+    is_curved = is_gaussian and schema.width(modality) <= WIDEST_FULL
+    return NormalEncoder(modality, start) if is_curved else RealEncoder(modality, start)
+
+
 @torch.no_grad()
 def start_classifier(guide: DeepGuide, concept: str, start: Start) -> None:
+    """Set a concept's prior and its encoders to the start's clusters."""
+    guide.model.nodes[concept].expect(start.members[concept].sum(0))
+    fit_votes(guide.encoders, concept, start)
+
+
+@torch.no_grad()
+def fit_votes(encoders: Named[Any], concept: str, start: Start) -> None:
     """Make the sum of a concept's votes a classifier of the start's clusters."""
     members, says = start.members[concept], start.choices[concept]["says"].value
-    guide.model.nodes[concept].expect(members.sum(0))
     blocks, offsets = {}, torch.zeros_like(members)
-    columns = partial(guide.structure.category_slice, concept)
-    for name in guide.structure.members[concept]:
-        encoder: Any = guide.encoders[name]
+    columns = partial(start.structure.category_slice, concept)
+    for name in start.structure.members[concept]:
+        encoder = encoders[name]
         x, view = start.batch.values[name], start.views[name]
         seen = view.observed[:, None].float()
         if isinstance(encoder, NormalEncoder):
@@ -68,7 +92,7 @@ def start_classifier(guide: DeepGuide, concept: str, start: Start) -> None:
     effort = _effort(concept, start)
     layers = regress(list(blocks.values()), members, offsets, effort) if blocks else []
     for name, (weight, bias) in zip(blocks, layers, strict=True):
-        encoder = guide.encoders[name]
+        encoder = encoders[name]
         encoder.weight[:, columns(name)] = weight / FIRST_VOTE_SHARE
         encoder.bias[columns(name)] = bias / FIRST_VOTE_SHARE
 
@@ -80,10 +104,15 @@ def _effort(concept: str, start: Start) -> Effort:
 
 
 @contextmanager
-def holding_parents(guide: DeepGuide, concepts: Collection[str]) -> Iterator[None]:
-    """Within it, training does not change what these concepts make of their children."""
+def holding_labelled(guide: DeepGuide, concepts: Collection[str]) -> Iterator[None]:
+    """Within it, training changes neither these concepts' classifiers nor the trust in them.
+
+    Where the labels explain little of the data, the likelihood would have the guide ignore them.
+    """
     parents = [guide.parents[concept] for concept in concepts if concept in guide.parents]
     held = nn.ParameterList(x for parent in parents for x in (parent.votes, parent.means))
+    held += [x for c in concepts if c in guide.concepts for x in guide.concepts[c].parameters()]
+    held += guide.amounts.parameters() if concepts else []
     held.requires_grad_(False)
     try:
         yield

@@ -24,14 +24,10 @@ from pyro_mmlda.engines.sizing import FixedSizes, GrowingSizes
 from pyro_mmlda.growth.controller import Growth
 from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.guides.encoders import (
-    CountEncoder,
     Encoder,
-    NormalEncoder,
-    RealEncoder,
     UserEncoder,
 )
 from pyro_mmlda.guides.unmixing import ShareEncoder
-from pyro_mmlda.kernels.normals import WIDEST_FULL
 from pyro_mmlda.models.categories import Categories
 from pyro_mmlda.models.deep import DeepModel
 from pyro_mmlda.models.effects import ContentEffects
@@ -99,7 +95,7 @@ class VariationalFitter:
         held_out = None if problem.validation is None else self._epochs(engine, problem.validation)
         n_steps = self.training.pretraining_steps
         n_steps = _PRETRAINING_STEPS * has_topics if n_steps is None else n_steps
-        with guide.holding(), stages.holding_parents(guide, start.labels):
+        with guide.holding(), stages.holding_labelled(guide, start.labels):
             loop.run_steps(epochs, n_steps, "pretraining")
             if has_topics:
                 members = stages.current_members(guide, start)
@@ -223,14 +219,10 @@ class VariationalFitter:
         if (modality := likelihood.modality) in self.encoders:
             module = copy.deepcopy(self.encoders[modality])
             return UserEncoder(modality, module, schema.shapes[modality], len(start.means))
-        if isinstance(likelihood, Gaussian) and schema.width(modality) <= WIDEST_FULL:
-            return NormalEncoder(modality, start)
-        if schema.kinds[modality] == "real":
-            return RealEncoder(modality, start)
         is_linear = type(likelihood) is Mixture and not likelihood.content_effects
         if is_linear and not start.are_classes and not is_shared:
             return ShareEncoder(modality, start)
-        return CountEncoder(modality, start)
+        return stages.voting_encoder(modality, schema, start, isinstance(likelihood, Gaussian))
 
     def _epochs(self, engine: AmortizedEngine, rows: Batcher) -> Epochs:
         # Each step also updates every parameter, which larger batches repay on large data.

@@ -49,7 +49,7 @@ class Block(NamedTuple):
 
 
 def regress(
-    blocks: list[Block], members: Tensor, offsets: Tensor, effort: Effort = Effort()
+    blocks: list[Block], members: Tensor, offsets: Tensor, effort: Effort
 ) -> list[tuple[Tensor, Tensor]]:
     """Each block's weights and bias, by logistic regression beside fixed `offsets` of the logits.
 

@@ -19,7 +19,6 @@ _MOST_WEIGHING_ROWS = 600
 _WEIGHING_STEPS = 12
 _PRIOR_NOISE, _PRIOR_STRENGTH = 0.1, 3.0
 _ROUNDS, _SHARPNESS, _RIDGE = 3, 3.0, 0.1
-_BALANCING_STEPS, _GIVE = 30, 0.4
 
 
 class Spread(NamedTuple):
@@ -41,7 +40,7 @@ def spread_labels(
     members = given
     if (present & ~labelled).any():
         points = torch.cat([a.points * w.sqrt() for a, w in zip(aspects, weights, strict=True)], 1)
-        scores = points @ (points[some].T @ coefficients)
+        scores = points @ (points[some].T @ coefficients) + coefficients.sum(0)
         points = principal_components(points, present, 2 * MAX_RANK, generator)
         scores[present] = _self_trained(points[present], scores[present], given[present])
         guessed = one_hot(scores.argmax(1), given.shape[1]) * present[:, None]
@@ -78,23 +77,14 @@ def _self_trained(points: Tensor, scores: Tensor, given: Tensor) -> Tensor:
     """Ridge regression on its own guesses, which together count as much as the labelled rows."""
     labelled = given.any(1, keepdim=True)
     weights = torch.where(labelled, 1.0, (labelled.sum() / (~labelled).sum()).clamp_max(1))
-    points = points / points.square().sum(1).mean().sqrt().clamp_min(1e-30)
+
+    def mean(x: Tensor) -> Tensor:
+        return (x * weights).sum(0) / weights.sum()
+
+    points = (points - mean(points)) / points.square().sum(1).mean().sqrt().clamp_min(1e-30)
     gram = points.T @ (points * weights) + _RIDGE * torch.eye(points.shape[1]).to(points)
-    shares = given.sum(0) / given.sum()
     for _ in range(_ROUNDS):
-        targets = given.where(labelled, _balanced(scores, shares))
-        centre = targets.mean(0)
-        scores = centre + points @ torch.linalg.solve(
-            gram, points.T @ ((targets - centre) * weights)
-        )
+        guesses = (_SHARPNESS * scores / scores.std(correction=0).clamp_min(1e-30)).softmax(1)
+        targets = given.where(labelled, guesses)
+        scores = mean(targets) + points @ torch.linalg.solve(gram, points.T @ (targets * weights))
     return scores
-
-
-def _balanced(scores: Tensor, shares: Tensor) -> Tensor:
-    """Probabilities, drawn towards the labels' shares so that no label swallows the others."""
-    logits = _SHARPNESS * scores / scores.std().clamp_min(1e-30)
-    shifts = torch.zeros_like(shares)
-    for _ in range(_BALANCING_STEPS):
-        excess = ((logits + shifts).softmax(1).mean(0).clamp_min(1e-9) / shares).log()
-        shifts = shifts - (excess + _GIVE * shifts) / 2
-    return (logits + shifts).softmax(1)

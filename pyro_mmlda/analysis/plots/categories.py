@@ -13,7 +13,7 @@ from scipy.optimize import linear_sum_assignment
 from pyro_mmlda.analysis.fit import Fit
 from pyro_mmlda.analysis.metrics import matched_accuracy, paired
 from pyro_mmlda.analysis.plots.canvas import axes_or_new, literal, short
-from pyro_mmlda.analysis.summary import top_features
+from pyro_mmlda.analysis.summary import category_names, top_features
 from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.structure import TOPICS
 from pyro_mmlda.runtime.isolation import in_turn
@@ -34,7 +34,8 @@ def plot_top_features(
     ax = axes_or_new(ax, (1.8 + 1.1 * scores.shape[1], 1.0 + 0.22 * max(len(top), 6)))
     is_real = fit.schema_.kinds[modality] == "real"
     meaning = "standard deviations above the mean" if is_real else "probability"
-    _heatmap(ax, pd.DataFrame(scores, columns=range(1, scores.shape[1] + 1)), meaning)
+    names = category_names(fit, concept or fit.structure_.owners(modality)[0])
+    _heatmap(ax, pd.DataFrame(scores, names, range(1, scores.shape[1] + 1)), meaning)
     style: dict[str, Any] = literal() | {"ha": "center", "va": "center", "fontsize": "small"}
     for category, features in enumerate(top):
         for rank, (name, score) in enumerate(features.items()):
@@ -51,11 +52,16 @@ def plot_links(fit: Fit, concept: str, *, ax: Axes | None = None) -> Axes:
     if not (parents := fit.structure_.parents):
         raise ValueError("This fit has no upper layer, and so no links.")
     check_name("concept that has a parent", concept, parents)
-    links = pd.DataFrame(fit.links_[concept])
+    links, above = pd.DataFrame(fit.links_[concept]), parents[concept]
+    order = links.idxmax().sort_values(kind="stable").index
+    links = links.set_axis(category_names(fit, above)).set_axis(
+        category_names(fit, concept), axis=1
+    )
     ax = axes_or_new(ax)
-    _heatmap(ax, links[links.idxmax().sort_values(kind="stable").index], "probability")
+    _heatmap(ax, links.iloc[:, order], "probability")
+    if concept in fit.label_counts_:
+        ax.tick_params("x", labelrotation=90)
     ax.set_xlabel(f"category of {short(concept)}", **literal())
-    above = parents[concept]
     ax.set_ylabel("topic" if above == TOPICS else f"category of {short(above)}", **literal())
     return ax
 

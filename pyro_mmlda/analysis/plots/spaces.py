@@ -12,6 +12,7 @@ from sklearn.manifold import TSNE
 
 from pyro_mmlda.analysis.fit import Fit
 from pyro_mmlda.analysis.plots.canvas import add_legend, axes_or_new, literal, short
+from pyro_mmlda.analysis.summary import category_names
 from pyro_mmlda.analysis.variates import as_variates
 from pyro_mmlda.data.checks import check_name, positive_integer
 from pyro_mmlda.data.labels import one_per_row
@@ -40,7 +41,8 @@ def plot_topic_space(
 ) -> Axes:
     """t-SNE of the rows' topic proportions, or of a concept's, on a sample of `max_rows`.
 
-    Points are coloured by `labels`, one for each row of `X`, or else by their largest proportion.
+    Points are coloured by `labels`, one for each row of `X`, or else by their largest proportion,
+    which the legend calls by its label if it has one.
     """
     data = as_multimodal(X)
     n_shown = min(len(data), positive_integer("max_rows", max_rows))
@@ -50,7 +52,8 @@ def plot_topic_space(
         labels = one_per_row("labels", labels, "X", len(data), data.index)
     rows = np.random.default_rng(random_state).choice(len(data), n_shown, replace=False)
     theta = fit.transform(data[rows], concept)
-    groups = theta.argmax(1) if labels is None else labels[rows]
+    names = category_names(fit, fit.structure_.node(concept))
+    groups = pd.Categorical.from_codes(theta.argmax(1), names) if labels is None else labels[rows]
     # A generator of its own, or with no seed t-SNE would draw from NumPy's global one.
     generator = np.random.RandomState(random_state)
     # A random start, since the default one divides by zero when all rows are alike.
@@ -96,7 +99,7 @@ def plot_variates(
     return ax
 
 
-def _scatter(ax: Axes, points: Array, groups: Array | None) -> None:
+def _scatter(ax: Axes, points: Array, groups: Array | pd.Categorical | None) -> None:
     style: dict[str, Any] = {"s": 16, "alpha": 0.8, "linewidths": 0}
     if groups is None:
         ax.scatter(*points.T, **style)
