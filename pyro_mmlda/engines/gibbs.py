@@ -17,7 +17,9 @@ from pyro_mmlda.data.checks import refuse_unused
 from pyro_mmlda.data.matrices import row_totals
 from pyro_mmlda.data.schema import Kind, Schema
 from pyro_mmlda.data.structure import TOPICS, Structure
+from pyro_mmlda.engines import stages
 from pyro_mmlda.engines.base import Engine, Problem, why_tempered
+from pyro_mmlda.engines.label_classifier import LabelClassifier
 from pyro_mmlda.mcmc.chains import FIT
 from pyro_mmlda.mcmc.diagnostics import diagnose
 from pyro_mmlda.mcmc.matching import renumber
@@ -39,7 +41,7 @@ from pyro_mmlda.posterior.dirichlet_scores import log_evidence
 from pyro_mmlda.posterior.fold_in import fold_in
 from pyro_mmlda.posterior.information import Experience
 from pyro_mmlda.runtime.isolation import torch_generator
-from pyro_mmlda.start.choices import stated_kinds
+from pyro_mmlda.start.choices import Choice, stated_kinds
 from pyro_mmlda.start.memberships import Start, link_frequencies
 from pyro_mmlda.svi.training import Record
 
@@ -51,6 +53,7 @@ class GibbsEngine(Engine):
 
     model: DirichletModel
     chains: NamedTensors
+    classifier: LabelClassifier
 
     def stored_draws(self) -> Draws:
         latents = self.chains.as_dict()
@@ -61,7 +64,7 @@ class GibbsEngine(Engine):
         return diagnose(self.stored_draws(), self.model)
 
     def proportions(self, batch: Batch) -> Proportions:
-        return fold_in(self.model, batch)
+        return self.classifier(batch, fold_in(self.model, batch))
 
     def draws(self, batch: Batch, thorough: bool = False) -> Proportions:
         # New tokens follow theta psi, whatever the categories of the row's other tokens were.
@@ -155,9 +158,16 @@ class GibbsFitter:
         return {m: x.kind for m, x in resolve_likelihoods(option, modalities).items()}
 
     def start(self, problem: Problem) -> GibbsEngine:
-        structure = problem.structure
-        start = Start.find(problem.rows, structure, torch_generator(), stated_kinds(structure))
+        structure, kinds = problem.structure, stated_kinds(problem.structure)
+        start = Start.find(problem.rows, structure, torch_generator(), kinds, labels=problem.labels)
+        for concept in problem.labels:
+            start.choices[concept]["estimates"] = Choice(
+                "held", "The chains see no labels, so predictions keep the start's."
+            )
         categories = {name: start.categories(name, problem.priors) for name in structure.widths}
+        classifier = LabelClassifier(problem.rows.schema, structure, problem.labels, categories)
+        for concept in classifier.concepts:
+            stages.fit_votes(classifier.encoders, concept, start)
         reals = {name: categories.pop(name) for name in _real_modalities(problem.rows.schema)}
         model, members = DirichletModel(structure, problem.priors, reals), dict(start.members)
         for name, found in categories.items():
@@ -167,7 +177,9 @@ class GibbsFitter:
             members[TOPICS] = start.cluster_topics(roots, structure.n_topics)
         for child, parent in structure.parents.items():
             model.estimates[sites.links(child)] = link_frequencies(members[parent], members[child])
-        return GibbsEngine(problem.rows.schema, model, {"start": start.choices})
+        engine = GibbsEngine(problem.rows.schema, model, {"start": start.choices})
+        engine.classifier = classifier
+        return engine
 
     def fit(self, problem: Problem) -> tuple[GibbsEngine, list[Record]]:
         if problem.validation is not None:
@@ -176,7 +188,10 @@ class GibbsFitter:
         model, batch = engine.model, problem.rows.whole()
         draws, history = run_chains(model, batch, self.sampling)
         lengths = {m: float((batch.row_weights(m) * n).mean()) for m, n in batch.totals.items()}
-        for name, value in representative(model, draws, best_chain(draws), lengths).items():
+        if problem.labels:
+            renumber(draws, model, model.estimates.as_dict())  # The labels go by those numbers.
+        chosen = representative(model, draws, best_chain(draws), lengths, problem.labels)
+        for name, value in chosen.items():
             model.estimates[name] = value
         renumber(draws, model, model.estimates.as_dict())
         stored = draws.latents | draws.stats
@@ -187,11 +202,14 @@ class GibbsFitter:
     def blank(
         self, schema: Schema, structure: Structure, priors: Concentrations, facts: dict[str, Any]
     ) -> GibbsEngine:
-        reals = {
-            name: Categories.blank(structure.total_categories(name), structure.widths[name])
-            for name in _real_modalities(schema)
+        categories = {
+            name: Categories.blank(structure.total_categories(name), width)
+            for name, width in structure.widths.items()
         }
+        reals = {name: categories[name] for name in _real_modalities(schema)}
         engine = GibbsEngine(schema, DirichletModel(structure, priors, reals), facts)
+        labelled = [c for c in structure.members if "labels" in facts["start"].get(c, ())]
+        engine.classifier = LabelClassifier(schema, structure, labelled, categories)
         shape = facts["draw_shape"]
         draws = {name: torch.empty(*shape, *x.shape) for name, x in engine.draw_shared().items()}
         engine.chains = NamedTensors(draws | {FIT: torch.empty(shape, dtype=torch.float64)})

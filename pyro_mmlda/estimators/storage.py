@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_mmlda.data.covariates import Covariates, Encoding
+from pyro_mmlda.data.label_counts import LabelCounts
 from pyro_mmlda.data.outliers import Usual, UsualCounts, UsualCovariate, UsualReals
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import Concept, Structure
@@ -46,6 +47,7 @@ _RECORDS = {
         Covariates,
         Encoding,
         Growth,
+        LabelCounts,
         Priors,
         RowTotals,
         Sampling,

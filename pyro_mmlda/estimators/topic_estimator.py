@@ -16,6 +16,7 @@ from pyro_mmlda.analysis.summary import summarize
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.checks import check_name, positive_integer
 from pyro_mmlda.data.completion import split_tokens
+from pyro_mmlda.data.label_counts import labelled_concept
 from pyro_mmlda.data.matrices import Array, row_totals
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.structure import TOPICS, Structure
@@ -40,15 +41,25 @@ class TopicEstimator(TopicFit):
         data, node = self._check(X), self.structure_.node(concept)
         return _normalised(self._join(data, lambda batch: self.modules_.proportions(batch)[node]))
 
-    def fit_transform(self, X: Any, y: Any = None) -> Array:
-        return self.fit(X).transform(X)
+    def fit_transform(self, X: Any, y: Any = None, *, labels: Any = None) -> Array:
+        return self.fit(X, labels=labels).transform(X)
 
     def predict(self, X: Any, concept: str | None = None) -> Array:
         """Each row's largest topic, or largest category of a concept."""
         return self.transform(X, concept).argmax(1)
 
-    def fit_predict(self, X: Any, y: Any = None) -> Array:
-        return self.fit(X).predict(X)
+    def fit_predict(self, X: Any, y: Any = None, *, labels: Any = None) -> Array:
+        return self.fit(X, labels=labels).predict(X)
+
+    @reads_fit
+    def predict_label(self, X: Any, concept: str | None = None) -> Array:
+        """Each row's likeliest label, among the values that a concept was given in `labels`.
+
+        `concept` may be left out if only one has labels.
+        """
+        self._check_fitted()
+        concept = labelled_concept(self.label_counts_, concept)
+        return self.label_counts_[concept].predict(self.transform(X, concept))
 
     @reads_fit
     def predict_modality(
