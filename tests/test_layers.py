@@ -9,7 +9,7 @@ LAYERS = [
     {"data", "datasets", "io"},
     {"distributions", "kernels", "runtime"},
     {"models", "guides", "cca"},
-    {"start", "svi", "mcmc", "growth", "posterior"},
+    {"start", "svi", "mcmc", "growth", "posterior", "online"},
     {"engines"},
     {"analysis"},
     {"estimators"},

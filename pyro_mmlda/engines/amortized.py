@@ -28,6 +28,7 @@ from pyro_mmlda.models.graph import Proportions
 from pyro_mmlda.models.likelihoods import Mixture
 from pyro_mmlda.models.registered import Registered
 from pyro_mmlda.models.traces import Program, Sites, is_per_row, trace_sites
+from pyro_mmlda.online.memory import Memory
 from pyro_mmlda.posterior.guide_draws import draw_from_guide, pareto_k, row_log_likelihood
 from pyro_mmlda.posterior.information import Experience
 from pyro_mmlda.posterior.proportions import SharedNoise, draw_proportions, proportions_from
@@ -43,11 +44,14 @@ _N_EXPORTED_DRAWS = 200
 
 class AmortizedEngine(Engine):
     model: DeepModel
+    memory: Memory | None
+    """What `partial_fit` needs, if it has a closed form."""
     nuts_shares = False
 
     def __init__(self, schema: Schema, guide: DeepGuide) -> None:
         super().__init__(schema, guide.model, {})
         self.guide = guide
+        self.register_module("memory", None)
         self._own_encoders = {m for m, e in guide.encoders.items() if isinstance(e, UserEncoder)}
 
     def complete(self, batch: Batch) -> Self:
@@ -73,6 +77,9 @@ class AmortizedEngine(Engine):
     def is_built_in(self) -> bool:
         """Whether every step is known to take the same path."""
         return self._infers_without_pyro() and self.model.is_built_in()
+
+    def has_own_encoder(self, modality: str) -> bool:
+        return modality in self._own_encoders
 
     def dense_width(self) -> int:
         return sum(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -138,6 +138,12 @@ class GrowingSizes(FixedSizes):
         growth = self.growth
         cap = growth.max_topics if node == TOPICS else growth.max_categories
         return GrowthController(node or "topics", ways, rule, cap, growth.patience, self.history)
+
+
+def fresh_slots(n_topics: int) -> dict[str, Any]:
+    """The facts of a stick-breaking link that has room for these topics, and has lost none."""
+    sizes = {"all": n_topics, "classes": n_topics, "latents": max(_LEAST_LATENTS, n_topics)}
+    return sizes | {"live": list(range(n_topics))}
 
 
 def _roots(engine: AmortizedEngine, members: Members) -> Members:

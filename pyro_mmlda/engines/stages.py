@@ -16,10 +16,11 @@ from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.guides.encoders import NormalEncoder, UserEncoder
 from pyro_mmlda.guides.evidence import FIRST_VOTE_SHARE
 from pyro_mmlda.models.calls import rows_plate
+from pyro_mmlda.models.categories import SMOOTHING
 from pyro_mmlda.posterior.proportions import proportions_from
 from pyro_mmlda.start.batch_effects import least_squares
 from pyro_mmlda.start.classifiers import Block, calibration, regress
-from pyro_mmlda.start.memberships import Start, link_frequencies
+from pyro_mmlda.start.memberships import Start
 from pyro_mmlda.start.views import Counts
 from pyro_mmlda.svi.loop import SVILoop
 from pyro_mmlda.svi.training import Training
@@ -111,10 +112,15 @@ def one_hot_largest(shares: Tensor) -> Tensor:
     return one_hot(shares.argmax(1), shares.shape[1]).float()
 
 
-def largest(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
-    """One-hot: the guide's largest category of every node, for each of the start's rows."""
+def proportions(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
+    """The guide's, of every node, for each of the start's rows."""
     parts = [proportions_from(guide.model, guide, b) for b in start.sample.in_order(1024)]
-    return {node: one_hot_largest(torch.cat([p[node].cpu() for p in parts])) for node in parts[0]}
+    return {node: torch.cat([part[node].cpu() for part in parts]) for node in parts[0]}
+
+
+def largest(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
+    """One-hot: the largest of those."""
+    return {node: one_hot_largest(theta) for node, theta in proportions(guide, start).items()}
 
 
 def current_members(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
@@ -123,11 +129,21 @@ def current_members(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
     return {name: found[name] * members.sum(1, True) for name, members in start.members.items()}
 
 
-@torch.no_grad()
 def start_link(guide: DeepGuide, node: str, members: Mapping[str, Tensor]) -> None:
     """Set a node's link, and its part of the guide, to its own and its children's memberships."""
+    children = guide.model.nodes[node].sizes
+    set_link(guide, node, {c: link_logits(members[node].T @ members[c]) for c in children})
+
+
+def link_logits(counts: Tensor) -> Tensor:
+    """From (categories, a child's categories) counts of rows, smoothed log-frequencies."""
+    counts = counts + SMOOTHING
+    return (counts / counts.sum(1, keepdim=True)).log()
+
+
+@torch.no_grad()
+def set_link(guide: DeepGuide, node: str, logits: Mapping[str, Tensor]) -> None:
     link = guide.model.nodes[node]
-    logits = {child: link_frequencies(members[node], members[child]).log() for child in link.sizes}
     corners = link.start_at({child: b - b.mean(1, True) for child, b in logits.items()})
     guide.add_parent(node, len(corners))
     guide.parents[node].votes.copy_(torch.cat(list(logits.values()), 1).T)

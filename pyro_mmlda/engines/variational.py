@@ -19,6 +19,7 @@ from pyro_mmlda.engines import stages
 from pyro_mmlda.engines.amortized import AmortizedEngine
 from pyro_mmlda.engines.base import Problem
 from pyro_mmlda.engines.polishing import polish_parts
+from pyro_mmlda.engines.remembering import blank_memory, first_memory, has_closed_form
 from pyro_mmlda.engines.settings import Settings
 from pyro_mmlda.engines.sizing import FixedSizes, GrowingSizes
 from pyro_mmlda.growth.controller import Growth
@@ -116,6 +117,8 @@ class VariationalFitter:
             effects.note_design(start.sample.in_order(1024))
         if guide.follows:
             engine.facts["fingerprint"] = fingerprint(problem.rows.data)
+        if has_closed_form(engine):
+            engine.memory, engine.facts["has_memory"] = first_memory(engine, start), True
         return engine, loop.history
 
     def blank(
@@ -133,6 +136,8 @@ class VariationalFitter:
         _hold_classes(engine)
         if structure.n_topics:
             self._sizing().add_blank_topics(engine)
+        if facts.get("has_memory"):
+            engine.memory = blank_memory(engine)
         return engine.complete(engine.empty_rows(2))
 
     def learn_more(

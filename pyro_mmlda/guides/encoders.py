@@ -96,6 +96,11 @@ class NormalEncoder(Encoder):
         self.trust = nn.Parameter(torch.ones(len(start.means)))
         self.bias = nn.Parameter(torch.zeros(len(start.means)))
 
+    @torch.no_grad()
+    def restart_at(self, normals: Normals) -> None:
+        self.means.copy_(normals.means)
+        self.factors.copy_(normals.factors)
+
     def forward(self, batch: Batch) -> Tensor:
         x, holes = batch.dense(self.modality), self.modality in batch.holes
         normals = Normals(self.means, self.factors).moved(self.moves, self.stretches)

@@ -78,6 +78,16 @@ class HeldEvidence(nn.Module):
         self.hidden = nn.Parameter(torch.randn(n_inputs, HIDDEN_UNITS) / (3 * n_inputs) ** 0.5)
         self.trust = nn.Parameter(torch.zeros(HIDDEN_UNITS + n_modalities + 1, 3))
 
+    @torch.no_grad()
+    def inherit(self, smaller: "HeldEvidence") -> None:
+        """Do as one with fewer modalities or categories does, whatever the further ones say."""
+        n_modalities, n_latents = smaller.shape
+        self.hidden.zero_()
+        votes = self.hidden[: -self.shape[0]].unflatten(0, self.shape)
+        votes[:n_modalities, :n_latents] = smaller.hidden[:-n_modalities].unflatten(0, smaller.shape)
+        self.hidden[-self.shape[0] :][:n_modalities] = smaller.hidden[-n_modalities:]
+        self.trust[: len(smaller.trust) - 1], self.trust[-1] = smaller.trust[:-1], smaller.trust[-1]
+
     def forward(self, inputs: Tensor, amount: Tensor) -> Evidence:
         votes, flags = inputs[:, : -self.shape[0]], inputs[:, -self.shape[0] :]
         hidden = hardtanh(inputs.mm(self.hidden)) * HIDDEN_UNITS**-0.5

@@ -40,8 +40,12 @@ class NormalLink(Link):
         """B: for each child, (own categories, its categories)."""
         raise NotImplementedError
 
+    def set_logits(self, link_logits: Mapping[str, Tensor]) -> None:
+        """Set B."""
+        raise NotImplementedError
+
     def start_at(self, link_logits: Mapping[str, Tensor]) -> Tensor:
-        """Set B. Returns, for each category, a latent at which it has nearly everything."""
+        """Start anew at B. Returns, for each category, a latent at which it has nearly all."""
         raise NotImplementedError
 
     def logit_shifts(self, shifts: Tensor) -> Tensor:
@@ -133,7 +137,10 @@ class SoftmaxLink(NormalLink):
         return list(self.links)
 
     @torch.no_grad()
-    def start_at(self, link_logits: Mapping[str, Tensor]) -> Tensor:
+    def set_logits(self, link_logits: Mapping[str, Tensor]) -> None:
         for child, link in zip(self.sizes, self.links, strict=True):
             link.copy_(link_logits[child])
+
+    def start_at(self, link_logits: Mapping[str, Tensor]) -> Tensor:
+        self.set_logits(link_logits)
         return WINNING_LOGIT * torch.eye(self.n_latents)

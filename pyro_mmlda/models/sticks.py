@@ -100,14 +100,17 @@ class StickLink(NormalLink):
     def link_logits(self) -> list[Tensor]:
         return list(self.links(self.slots).split(list(self.sizes.values()), 1))
 
+    def set_logits(self, link_logits: Mapping[str, Tensor]) -> None:
+        self.links.set_outputs(self.slots, torch.cat([link_logits[c] for c in self.sizes], 1))
+
     def start_at(self, link_logits: Mapping[str, Tensor]) -> Tensor:
-        logits = torch.cat([link_logits[concept] for concept in self.sizes], 1)
+        logits = next(iter(link_logits.values()))
         self.use_slots(range(len(logits)))
         # While they last, topics get an axis each, along which a diagonal guide can be certain.
         directions = torch.eye(len(logits), self.n_latents)
         directions[self.n_latents :] = normalize(torch.randn_like(directions[self.n_latents :]))
         self.sticks.set_outputs(self.slots, _FIRST_SHARPNESS * directions)
-        self.links.set_outputs(self.slots, logits)
+        self.set_logits(link_logits)
         # A topic wins only if the earlier ones also leave it the stick.
         winning = WINNING_LOGIT * torch.eye(len(logits)) + torch.full(
             [len(logits)] * 2, _YIELDING_LOGIT

@@ -23,6 +23,11 @@ _SPARSE, _DENSE = 0.1, 0.3
 """Shares of non-zeros, between which rare features lose their stress."""
 
 
+def stress_power(density: float) -> float:
+    """That to which a feature's rarity is raised, in counts with this share of non-zeros."""
+    return min(1, max(0, (_DENSE - density) / (_DENSE - _SPARSE)))
+
+
 @dataclass(frozen=True)
 class Counts:
     """A modality of counts, already multiplied by its weights."""
@@ -46,9 +51,8 @@ class Counts:
     def stress(self) -> Tensor:
         """Inverse document frequencies if sparse. In a dense histogram the rare are noise."""
         x, n_rows = self.x, int(self.observed.sum())
-        power = min(1, max(0, (_DENSE - self._density()) / (_DENSE - _SPARSE)))
         rarity = ((1 + n_rows) / (1 + x.by_column().offsets.diff())).log() + 0.1
-        return rarity.pow(power)
+        return rarity.pow(stress_power(self._density()))
 
     def is_sparse(self) -> bool:
         return self._density() < _SPARSE

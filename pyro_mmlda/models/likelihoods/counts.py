@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 
 import pyro.distributions as dist
+import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from pyro_mmlda.data.batch import Values
 from pyro_mmlda.data.schema import Kind
@@ -56,6 +58,13 @@ class _Multinomial(BuiltIn):
 
     def curvature(self, row: FactorisedMultinomial, x: Values) -> Tensor:
         return row.curvature(x)
+
+    def add_features(self, n_new: int, beta: float, tokens: Tensor) -> None:
+        """As if they had been 0 among each category's `tokens` so far."""
+        logits = self.logits.detach()
+        unseen = (beta / (tokens.to(logits) + beta * logits.shape[1])).log() + logits.logsumexp(1)
+        self.logits = nn.Parameter(torch.cat([logits, unseen[:, None].expand(-1, n_new)], 1))
+        self.concentration = pad(self.concentration, (0, n_new), value=beta)
 
     def remember(self, rows: Tensor, length: float) -> None:
         self.concentration = (rows[:, None] * length + 1) * self.logits.detach().softmax(-1)

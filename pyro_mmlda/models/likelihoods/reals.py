@@ -75,6 +75,13 @@ class Gaussian(_Real):
     def normals(self) -> Normals:
         return Normals(self.first_means, self.first_factors).moved(self.moves, self.stretches)
 
+    @torch.no_grad()
+    def restart_at(self, normals: Normals) -> None:
+        self.first_means.copy_(normals.means)
+        self.first_factors.copy_(normals.factors)
+        self.moves.zero_()
+        self.stretches.zero_()
+
     def site_priors(self, beta: float) -> dict[str, TorchDistribution]:
         of_means = dist.Normal(torch.zeros_like(self.first_means), _PRIOR_SCALE).to_event(2)
         of_factors = scale_prior(self.prior_factors, prior_rows(len(self.unit)))

@@ -1,0 +1,180 @@
+"""`partial_fit` in closed form: rows are given categories, and every part follows from the sums."""
+
+import copy
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from pyro_mmlda.data.batch import CPU, Batch, Batcher, as_scipy, inference_rows
+from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.data.structure import TOPICS
+from pyro_mmlda.engines import stages
+from pyro_mmlda.engines.amortized import AmortizedEngine
+from pyro_mmlda.engines.remembering import is_mixed, mixed, points_of, rows_of
+from pyro_mmlda.engines.resizing import Blank, with_sizes
+from pyro_mmlda.engines.sizing import fresh_slots
+from pyro_mmlda.growth.controller import Growth, record_decision, warn_at_cap
+from pyro_mmlda.guides.encoders import NormalEncoder
+from pyro_mmlda.guides.evidence import FIRST_VOTE_SHARE
+from pyro_mmlda.models.likelihoods import Mixture
+from pyro_mmlda.online.decoders import with_tokens, with_vectors
+from pyro_mmlda.online.memory import Memory
+from pyro_mmlda.online.moments import TINY, Points, padded
+from pyro_mmlda.online.sorting import Sorting
+from pyro_mmlda.online.tally import COMPARED_ROWS, Tally
+from pyro_mmlda.svi.training import Record
+
+_GUIDES_SAY, _MOST_DOUBT = 0.5, 4.0
+"""The guide knows the other concepts too, but is slow to believe in a young category."""
+_SURE_PRECISION = 4.0
+"""That of a parent's evidence, once growth has undone what training had taught it."""
+
+
+@dataclass
+class Absorber:
+    """Holds the engine so far. The one that it is given is never changed."""
+
+    engine: AmortizedEngine
+    blank: Blank
+    growth: Growth | None
+    history: list[Record] = field(default_factory=list)
+    capped: set[str] = field(default_factory=set)
+
+    @torch.no_grad()
+    def absorb(self, rows: Batcher) -> None:
+        size = COMPARED_ROWS if self.growth else inference_rows(self.engine.dense_width())
+        for batch in rows.in_order(size):
+            self._step(batch)
+        for node in sorted(self.capped):
+            warn_at_cap(node or "topics", self.engine.model.structure.sizes[node], self._cap(node))
+
+    def _step(self, batch: Batch) -> None:
+        old = self.engine
+        assert old.memory is not None
+        structure, points = old.model.structure, points_of(old, batch)
+        theta = {node: _array(x) for node, x in old.proportions(batch).items()}
+        tallies, members = dict[str, Tally](), dict[str, Array]()
+        for node, known in old.memory.tallies.items():
+            doubts = np.log(theta[node].max(1, keepdims=True) / (theta[node] + TINY))
+            hints = -_GUIDES_SAY * doubts.clip(max=_MOST_DOUBT)
+            sorting = Sorting(known, rows_of(structure, node, points, members), hints)
+            if node in structure.automatic:
+                self._grow(node, sorting)
+            tallies[node], members[node] = sorting.tally(), sorting.members()
+        sizes = {node: len(tally) for node, tally in tallies.items()}
+        new = copy.deepcopy(old) if sizes == structure.sizes else with_sizes(old, self.blank, sizes)
+        for concept in (concept for concept in structure.members if is_mixed(old, concept)):
+            # A row stays a mixture of the known parts, unless it has founded another.
+            known = members[concept][:, : structure.sizes[concept]]
+            known[:] = theta[concept] * known.sum(1, keepdims=True)
+        assert new.memory is not None
+        amounts, on_cpu = dict(new.memory.amounts), batch.to(CPU)
+        for name in batch.values:
+            shares = mixed(structure, name, members)
+            amounts[name] = _update_decoder(new, name, amounts[name], on_cpu, points[name], shares)
+        for node, tally in tallies.items():
+            if node in new.guide.concepts:
+                _update_encoders(new, node, old.memory.tallies[node], tally)
+            if structure.children[node]:
+                _update_link(old, new, node, old.memory.tallies[node], tally)
+        new.guide.invert_decoders()
+        new.memory, self.engine = Memory(tallies, amounts), new
+
+    def _grow(self, node: str, sorting: Sorting) -> None:
+        if not sorting.grow(self._cap(node)):
+            self.capped.add(node)
+        for size in range(len(sorting.known), sorting.size):
+            record_decision(self.history, node or "topics", "accept", size + 1, sorting.alarm)
+
+    def _cap(self, node: str) -> int:
+        assert self.growth is not None
+        return self.growth.max_topics if node == TOPICS else self.growth.max_categories
+
+
+def _update_decoder(
+    engine: AmortizedEngine, name: str, behind: Array, batch: Batch, points: Points, shares: Array
+) -> Array:
+    """Returns the amount that is now behind each category."""
+    decoder: Any = engine.model.likelihoods[name]
+    weights = batch.row_weights(name).numpy()[:, None]
+    if isinstance(decoder, Mixture):
+        counts = sparse.csr_array(as_scipy(batch.values[name]) * weights.astype(float))
+        counts.eliminate_zeros()
+        before, beta = _array(decoder.logits.softmax(-1)) + 1e-30, engine.model.priors.beta[name]
+        components, behind = with_tokens(before, behind, beta, counts, shares)
+        _set(decoder.logits, np.log(components))
+        return behind
+    normals, behind = with_vectors(decoder.normals(), behind, points, shares * weights)
+    decoder.restart_at(normals)
+    if isinstance(encoder := engine.guide.encoders[name], NormalEncoder):
+        encoder.restart_at(normals)
+    return behind
+
+
+def _update_encoders(engine: AmortizedEngine, concept: str, before: Tally, after: Tally) -> None:
+    structure = engine.model.structure
+    engine.model.nodes[concept].expect(torch.from_numpy(after.sizes))
+    for name in structure.members[concept]:
+        encoder, own = engine.guide.encoders[name], structure.category_slice(concept, name)
+        if isinstance(encoder, NormalEncoder):
+            continue
+        # An encoder of real values divides them by the root of their number.
+        unit = 1 if engine.schema.kinds[name] == "tokens" else math.sqrt(structure.widths[name])
+        sizes = before.moments[name].sizes, after.moments[name].sizes
+        votes = zip(before.votes(name), after.votes(name), (unit, 1), strict=True)
+        for tensor, (was, now, scale) in zip((encoder.weight, encoder.bias), votes, strict=True):
+            scale /= FIRST_VOTE_SHARE
+            fitted = _array(tensor[..., own])[..., : len(before)]
+            _set(tensor[..., own], _followed(fitted, scale * was, scale * now, *sizes))
+
+
+def _update_link(
+    old: AmortizedEngine, new: AmortizedEngine, node: str, before: Tally, after: Tally
+) -> None:
+    link, evidence = new.model.nodes[node], old.guide.parents[node]
+    logits, votes = {}, {}
+    slots = getattr(old.model.nodes[node], "slots", slice(None))
+    fitted_votes = evidence.votes[:, slots].split(list(old.model.nodes[node].sizes.values()))
+    fitted = zip(link.sizes, old.model.nodes[node].link_logits(), fitted_votes, strict=True)
+    for child, own, heard in fitted:
+        was, now = (stages.link_logits(torch.from_numpy(x.links[child])) for x in (before, after))
+        kept = torch.from_numpy(padded(before.sizes, len(after)) / (after.sizes + TINY))[:, None]
+        for found, values in (logits, own), (votes, heard.T):
+            own_part = _array(values) - was.numpy()
+            own_part = padded(own_part - own_part.mean(1, keepdims=True) * (found is logits), *now.shape)
+            found[child] = now + kept * torch.from_numpy(own_part)
+    if len(evidence.means) == len(before) == len(after):
+        link.set_logits(logits)
+    else:
+        stages.set_link(new.guide, node, logits)
+        new.guide.parents[node].to(new.model.origin.device).base_confidence.fill_(math.log(_SURE_PRECISION))
+        new.facts |= {"live": link.slots, "classes": len(after)} if node == TOPICS else {}
+    new.guide.parents[node].votes.copy_(torch.cat(list(votes.values()), 1).T)
+
+
+def _followed(fitted: Array, was: Array, now: Array, earlier: Array, sizes: Array) -> Array:
+    """(..., categories) parameters, moved as their closed form has moved.
+
+    What training added to that form stays, in proportion to each category's `earlier` rows.
+    """
+    added = fitted - was
+    added = padded(added - added.mean(-1, keepdims=True), *now.shape)
+    found = now + added * padded(earlier, len(sizes)) / (sizes + TINY) * (earlier.sum() / (sizes.sum() + TINY)) ** _FADE
+    return found - found.mean(-1, keepdims=True)
+
+
+_FADE = 0
+
+
+def _array(tensor: Tensor) -> Array:
+    return tensor.numpy(force=True).astype(float)
+
+
+def _set(tensor: Tensor, values: Array) -> None:
+    tensor.copy_(torch.from_numpy(values))
