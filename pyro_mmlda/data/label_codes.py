@@ -57,16 +57,21 @@ def encode_labels(
 
 
 def usable_labels(
-    labels: Mapping[str, LabelCodes], data: MultimodalData, structure: Structure
+    labels: Mapping[str, LabelCodes],
+    data: MultimodalData,
+    structure: Structure,
+    known: Mapping[str, Sequence[Label]] | None = None,
 ) -> dict[str, LabelCodes]:
     """The labels from which a fit can start: those of rows in which their concept is observed."""
     usable = {}
     for concept, (values, codes) in labels.items():
         _check_concept(concept, len(values), structure)
         below = [c for c in structure.members if concept in structure.lineage(c)]
-        seen = data.select({m: None for c in below for m in structure.members[c]}).has_any()
+        names = [m for c in below for m in structure.members[c] if m in data.observed]
+        seen = np.any([np.zeros(len(data), bool), *(data.observed[m] for m in names)], axis=0)
         usable[concept] = LabelCodes(values, np.where(seen, codes, UNLABELLED))
-        if len(unseen := np.setdiff1d(np.arange(len(values)), codes[seen])):
+        new = np.arange(len((known or {}).get(concept, ())), len(values))
+        if len(unseen := np.setdiff1d(new, codes[seen])):
             raise ValueError(
                 f"No row with the label {values[unseen[0]]!r} has any modality of concept "
                 f"{concept!r}. Label a row that has one, or leave that label out."

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.covariates import Covariates, Encoding, Table
@@ -39,6 +40,8 @@ class Schema:
     encodings: dict[str, Encoding] = field(default_factory=dict)
     takes_holes: list[str] = field(default_factory=list)
     """The real modalities in which single cells may be missing."""
+    vocabularies: list[str] = field(default_factory=list)
+    """The counts whose columns have changed from call to call, so that a frame may lack some."""
 
     @classmethod
     def of(
@@ -64,6 +67,30 @@ class Schema:
         encodings = {n: code.measured_on(n, data.tables[n]) for n, code in self.encodings.items()}
         return replace(self, encodings=encodings)
 
+    def with_vocabularies(self, data: MultimodalData) -> "Schema":
+        """With the new columns of any frame of counts, after the known ones."""
+        shapes, columns, vocabularies = dict(self.shapes), dict(self.columns), self.vocabularies
+        for name in (name for name in self.columns if name in data.columns and name in self.kinds):
+            found, known = [str(label) for label in data.columns[name]], set(self.columns[name])
+            is_distinct = len(set(found)) == len(found) and len(known) == len(self.columns[name])
+            # A frame's default numbers are no new words beside real ones.
+            is_named = not isinstance(data.columns[name], pd.RangeIndex) or known & set(found)
+            if self.kinds[name] != "real" and set(found) != known and is_distinct and is_named:
+                columns[name] = columns[name] + [label for label in found if label not in known]
+                shapes[name] = [len(columns[name])]
+                vocabularies = sorted({*vocabularies, name})
+        return replace(self, shapes=shapes, columns=columns, vocabularies=vocabularies)
+
+    def joined(self, other: "Schema") -> "Schema":
+        """With another's modalities after its own."""
+        return replace(
+            self,
+            kinds=self.kinds | other.kinds,
+            shapes=self.shapes | other.shapes,
+            columns=self.columns | other.columns,
+            takes_holes=self.takes_holes + other.takes_holes,
+        )
+
     def check(self, X: Any) -> MultimodalData:
         """Check `X`, which may lack modalities, and put it in the order of the fit."""
         if self.encodings and isinstance(X, dict) and X and X.keys() <= self.encodings.keys():
@@ -80,6 +107,8 @@ class Schema:
             raise ValueError("X has no rows.")
         data = data.select(name for name in self.kinds if name in data.matrices)
         data.refuse_holes(self.takes_holes)
+        for name in (name for name in self.vocabularies if name in data.columns):
+            self._spread_columns(name, data)
         for name, matrix in data.matrices.items():
             self._check_shape(name, matrix)
             if self.kinds[name] != "real":
@@ -142,6 +171,20 @@ class Schema:
                 f"Modality {name!r} has {found} features, but the model was fitted on {expected}. "
                 "Use the same features, in the same order."
             )
+
+    def _spread_columns(self, name: str, data: MultimodalData) -> None:
+        """Put a frame's columns in their places, with zeros for those that it lacks."""
+        found, known = pd.Index(map(str, data.columns[name])), pd.Index(self.columns[name])
+        places = known.get_indexer(found)
+        for label in found[(places < 0) | found.duplicated()][:1]:
+            raise ValueError(
+                f"Column {label!r} of modality {name!r} is repeated, or is not yet known to the "
+                "model. Drop it, or teach it by partial_fit."
+            )
+        entries = sparse.coo_array(data.matrices[name].astype(float))
+        coordinates = entries.row, places[entries.col]
+        data.matrices[name] = sparse.csr_array((entries.data, coordinates), (len(data), len(known)))
+        data.columns[name] = known
 
     def _align_columns(self, name: str, data: MultimodalData) -> None:
         order = column_order(

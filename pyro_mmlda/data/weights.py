@@ -40,8 +40,8 @@ class Weights:
     def resolve(cls, option: WeightsOption, data: MultimodalData, schema: Schema) -> "Weights":
         """Follow the user's option, and balance the modalities that it does not name."""
         if option is None:
-            return cls(dict.fromkeys(schema.kinds, 1.0), {})
-        automatic = {name: _balance(name, data, schema) for name in schema.kinds}
+            return cls(dict.fromkeys(data.matrices, 1.0), {})
+        automatic = {name: _balance(name, data, schema) for name in data.matrices}
         if isinstance(option, TokensPerRow):
             counted = [name for name, kind in schema.kinds.items() if kind != "real"]
             lengths = _positive(option.lengths, counted)
@@ -54,6 +54,14 @@ class Weights:
                 f"weights must be 'auto', None, a dict or TokensPerRow, not {option!r}."
             )
         return cls(automatic, {})
+
+    def joined(self, other: "Weights") -> "Weights":
+        return Weights(self.multipliers | other.multipliers, self.row_lengths | other.row_lengths)
+
+
+def mean_lengths(data: MultimodalData) -> dict[str, float]:
+    """That of each modality's observed rows, and at least 1."""
+    return {name: max(1.0, float(observed_lengths(name, data).mean())) for name in data.matrices}
 
 
 def observed_lengths(name: str, data: MultimodalData) -> Array:

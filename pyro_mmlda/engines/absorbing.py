@@ -12,13 +12,14 @@ from scipy import sparse
 from torch import Tensor
 
 from pyro_mmlda.data.batch import CPU, Batch, Batcher, as_scipy, inference_rows
+from pyro_mmlda.data.label_codes import LabelCodes
+from pyro_mmlda.data.label_counts import LabelCounts
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.structure import TOPICS
 from pyro_mmlda.engines import stages
 from pyro_mmlda.engines.amortized import AmortizedEngine
 from pyro_mmlda.engines.remembering import is_mixed, mixed, points_of, rows_of
 from pyro_mmlda.engines.resizing import Blank, with_sizes
-from pyro_mmlda.engines.sizing import fresh_slots
 from pyro_mmlda.growth.controller import Growth, record_decision, warn_at_cap
 from pyro_mmlda.guides.encoders import NormalEncoder
 from pyro_mmlda.guides.evidence import FIRST_VOTE_SHARE
@@ -26,8 +27,10 @@ from pyro_mmlda.models.likelihoods import Mixture
 from pyro_mmlda.online.decoders import with_tokens, with_vectors
 from pyro_mmlda.online.memory import Memory
 from pyro_mmlda.online.moments import TINY, Points, padded
+from pyro_mmlda.online.naming import place_labelled
 from pyro_mmlda.online.sorting import Sorting
 from pyro_mmlda.online.tally import COMPARED_ROWS, Tally
+from pyro_mmlda.start.memberships import link_frequencies
 from pyro_mmlda.svi.training import Record
 
 _GUIDES_SAY, _MOST_DOUBT = 0.5, 4.0
@@ -43,18 +46,20 @@ class Absorber:
     engine: AmortizedEngine
     blank: Blank
     growth: Growth | None
+    label_counts: dict[str, LabelCounts]
     history: list[Record] = field(default_factory=list)
     capped: set[str] = field(default_factory=set)
 
     @torch.no_grad()
-    def absorb(self, rows: Batcher) -> None:
+    def absorb(self, rows: Batcher, labels: Mapping[str, LabelCodes]) -> None:
         size = COMPARED_ROWS if self.growth else inference_rows(self.engine.dense_width())
         for batch in rows.in_order(size):
-            self._step(batch)
+            positions = batch.rows.numpy(force=True)
+            self._step(batch, {concept: x.of(positions) for concept, x in labels.items()})
         for node in sorted(self.capped):
             warn_at_cap(node or "topics", self.engine.model.structure.sizes[node], self._cap(node))
 
-    def _step(self, batch: Batch) -> None:
+    def _step(self, batch: Batch, labels: Mapping[str, LabelCodes]) -> None:
         old = self.engine
         assert old.memory is not None
         structure, points = old.model.structure, points_of(old, batch)
@@ -64,8 +69,12 @@ class Absorber:
             doubts = np.log(theta[node].max(1, keepdims=True) / (theta[node] + TINY))
             hints = -_GUIDES_SAY * doubts.clip(max=_MOST_DOUBT)
             sorting = Sorting(known, rows_of(structure, node, points, members), hints)
+            if node in labels:
+                self._place_labelled(node, sorting, labels[node])
             if node in structure.automatic:
                 self._grow(node, sorting)
+            if node in self.label_counts:
+                self.label_counts[node] = self.label_counts[node].grown(sorting.size)
             tallies[node], members[node] = sorting.tally(), sorting.members()
         sizes = {node: len(tally) for node, tally in tallies.items()}
         new = copy.deepcopy(old) if sizes == structure.sizes else with_sizes(old, self.blank, sizes)
@@ -85,6 +94,13 @@ class Absorber:
                 _update_link(old, new, node, old.memory.tallies[node], tally)
         new.guide.invert_decoders()
         new.memory, self.engine = Memory(tallies, amounts), new
+
+    def _place_labelled(self, concept: str, sorting: Sorting, labels: LabelCodes) -> None:
+        record = self.label_counts.get(concept, LabelCounts.empty())
+        room = self._cap(concept) if concept in self.engine.model.structure.automatic else 0
+        chosen = place_labelled(concept, record, labels, sorting.logits(), room)
+        sorting.place(chosen)
+        self.label_counts[concept] = record.grown(sorting.size).added(chosen, labels)
 
     def _grow(self, node: str, sorting: Sorting) -> None:
         if not sorting.grow(self._cap(node)):
@@ -143,17 +159,23 @@ def _update_link(
     fitted_votes = evidence.votes[:, slots].split(list(old.model.nodes[node].sizes.values()))
     fitted = zip(link.sizes, old.model.nodes[node].link_logits(), fitted_votes, strict=True)
     for child, own, heard in fitted:
-        was, now = (stages.link_logits(torch.from_numpy(x.links[child])) for x in (before, after))
+        was, now = (
+            link_frequencies(torch.from_numpy(x.links[child])).log() for x in (before, after)
+        )
         kept = torch.from_numpy(padded(before.sizes, len(after)) / (after.sizes + TINY))[:, None]
         for found, values in (logits, own), (votes, heard.T):
             own_part = _array(values) - was.numpy()
-            own_part = padded(own_part - own_part.mean(1, keepdims=True) * (found is logits), *now.shape)
+            own_part = padded(
+                own_part - own_part.mean(1, keepdims=True) * (found is logits), *now.shape
+            )
             found[child] = now + kept * torch.from_numpy(own_part)
     if len(evidence.means) == len(before) == len(after):
         link.set_logits(logits)
     else:
         stages.set_link(new.guide, node, logits)
-        new.guide.parents[node].to(new.model.origin.device).base_confidence.fill_(math.log(_SURE_PRECISION))
+        new.guide.parents[node].to(new.model.origin.device).base_confidence.fill_(
+            math.log(_SURE_PRECISION)
+        )
         new.facts |= {"live": link.slots, "classes": len(after)} if node == TOPICS else {}
     new.guide.parents[node].votes.copy_(torch.cat(list(votes.values()), 1).T)
 
@@ -165,7 +187,13 @@ def _followed(fitted: Array, was: Array, now: Array, earlier: Array, sizes: Arra
     """
     added = fitted - was
     added = padded(added - added.mean(-1, keepdims=True), *now.shape)
-    found = now + added * padded(earlier, len(sizes)) / (sizes + TINY) * (earlier.sum() / (sizes.sum() + TINY)) ** _FADE
+    found = (
+        now
+        + added
+        * padded(earlier, len(sizes))
+        / (sizes + TINY)
+        * (earlier.sum() / (sizes.sum() + TINY)) ** _FADE
+    )
     return found - found.mean(-1, keepdims=True)
 
 

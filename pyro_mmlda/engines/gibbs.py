@@ -164,7 +164,9 @@ class GibbsFitter:
             roots = {name: members[name] for name in structure.children[TOPICS]}
             members[TOPICS] = start.cluster_topics(roots, structure.n_topics)
         for child, parent in structure.parents.items():
-            model.estimates[sites.links(child)] = link_frequencies(members[parent], members[child])
+            model.estimates[sites.links(child)] = link_frequencies(
+                members[parent].T @ members[child]
+            )
         return GibbsEngine(problem.rows.schema, model, {"start": start.choices})
 
     def fit(self, problem: Problem) -> tuple[GibbsEngine, list[Record]]:

@@ -13,7 +13,7 @@ from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import TOPICS, Structure
 from pyro_mmlda.engines.amortized import AmortizedEngine
-from pyro_mmlda.engines.remembering import CLOSED_FORMS, blank_memory, is_mixed
+from pyro_mmlda.engines.remembering import blank_memory, has_closed_form
 from pyro_mmlda.engines.sizing import fresh_slots
 from pyro_mmlda.guides.encoders import CountEncoder, NormalEncoder
 from pyro_mmlda.guides.evidence import HeldEvidence
@@ -51,7 +51,12 @@ def add_columns(engine: AmortizedEngine, name: str, width: int, tokens: Tensor) 
 
 @torch.no_grad()
 def with_modalities(
-    old: AmortizedEngine, blank: Blank, structure: Structure, priors: Concentrations, batch: Batch
+    old: AmortizedEngine,
+    blank: Blank,
+    schema: Schema,
+    structure: Structure,
+    priors: Concentrations,
+    batch: Batch,
 ) -> AmortizedEngine:
     """With those that `structure` adds, which as yet say nothing. `batch` sets their units."""
     added = [name for name in structure.widths if name not in old.model.structure.widths]
@@ -59,13 +64,12 @@ def with_modalities(
         _refuse_modality(added[0])
     held = {"guide": Choice("held", "Its first modality came after the fit.")}
     start = {c: held | x if structure.members[c] else x for c, x in old.facts["start"].items()}
-    new = _rebuilt(old, blank, structure, priors, old.facts | {"start": start})
+    new = _inheriting(blank(schema, structure, priors, old.facts | {"start": start}), old)
+    if not has_closed_form(new):
+        _refuse_modality(added[0])
     for name in added:
         decoder: Any = new.model.likelihoods[name]
         encoder = new.guide.encoders[name]
-        in_parts = any(is_mixed(new, concept) for concept in structure.owners(name))
-        if type(decoder) not in CLOSED_FORMS or (in_parts and name not in new.guide.mixed[structure.owners(name)[0]]):
-            _refuse_modality(name)
         seen = batch.observed[name]
         for parameter in encoder.parameters():
             parameter.zero_()
@@ -95,7 +99,7 @@ def with_sizes(old: AmortizedEngine, blank: Blank, sizes: Mapping[str, int]) -> 
     structure = replace(before, n_categories=n_categories, n_topics=sizes.get(TOPICS))
     if structure.n_topics != before.n_topics:
         facts = facts | fresh_slots(sizes[TOPICS])
-    new = _rebuilt(old, blank, structure, old.model.priors, facts)
+    new = _inheriting(blank(old.schema, structure, old.model.priors, dict(facts)), old)
     assert old.memory is not None
     amounts = {}
     for name, behind in old.memory.amounts.items():
@@ -109,15 +113,9 @@ def with_sizes(old: AmortizedEngine, blank: Blank, sizes: Mapping[str, int]) -> 
     return new
 
 
-def _rebuilt(
-    old: AmortizedEngine,
-    blank: Blank,
-    structure: Structure,
-    priors: Concentrations,
-    facts: dict[str, Any],
-) -> AmortizedEngine:
-    """A blank engine that has each of the old one's tensors whose shape is unchanged."""
-    new = blank(old.schema, structure, priors, dict(facts)).to(old.model.origin.device).eval()
+def _inheriting(new: AmortizedEngine, old: AmortizedEngine) -> AmortizedEngine:
+    """A blank engine, given each of the old one's tensors whose shape is unchanged."""
+    new.to(old.model.origin.device).eval()
     for kind in "model.likelihoods model.nodes guide.encoders guide.parts guide.parents".split():
         modules: Any = old.get_submodule(kind), new.get_submodule(kind)
         for name, module in modules[0].items():

@@ -151,7 +151,9 @@ def current_members(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
 def start_link(guide: DeepGuide, node: str, members: Mapping[str, Tensor]) -> None:
     """Set a node's link, and its part of the guide, to its own and its children's memberships."""
     children = guide.model.nodes[node].sizes
-    set_link(guide, node, {c: link_frequencies(members[node], members[c]).log() for c in children})
+    set_link(
+        guide, node, {c: link_frequencies(members[node].T @ members[c]).log() for c in children}
+    )
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Fitting Deep-mMLDA and RSB-mMLDA: the start, pre-training, the topics, and joint training."""
 
 import copy
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -11,11 +12,14 @@ from torch import nn
 from pyro_mmlda.data.batch import Batcher, inference_rows
 from pyro_mmlda.data.checks import refuse_unused
 from pyro_mmlda.data.epochs import Epochs
+from pyro_mmlda.data.label_codes import LabelCodes
+from pyro_mmlda.data.label_counts import LabelCounts
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.sample import fingerprint
 from pyro_mmlda.data.schema import Kind, Schema
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.engines import stages
+from pyro_mmlda.engines.absorbing import Absorber
 from pyro_mmlda.engines.amortized import AmortizedEngine
 from pyro_mmlda.engines.base import Problem
 from pyro_mmlda.engines.polishing import polish_parts
@@ -70,9 +74,7 @@ class VariationalFitter:
 
     def structure(self, concepts: Any, n_topics: Any, widths: Mapping[str, int]) -> Structure:
         structure = Structure.resolve(concepts, n_topics, widths, grows=self.growth is not None)
-        self._check_training(structure)
-        if self.growth is not None:
-            self.growth.check(structure.automatic)
+        self._check_options(structure)
         check_encoders(self.encoders, "modality", widths)
         refuse_beta_of_reals(self.priors, self.kinds(widths))
         return structure
@@ -140,6 +142,19 @@ class VariationalFitter:
             engine.memory = blank_memory(engine)
         return engine.complete(engine.empty_rows(2))
 
+    def absorb(
+        self,
+        engine: AmortizedEngine,
+        rows: Batcher,
+        labels: Mapping[str, LabelCodes],
+        label_counts: Mapping[str, LabelCounts],
+    ) -> tuple[AmortizedEngine, list[Record], dict[str, LabelCounts]]:
+        """Another engine that knows these rows too, by closed forms, and what has grown."""
+        self._check_options(engine.model.structure)
+        absorber = Absorber(engine, self.blank, self.growth, dict(label_counts))
+        absorber.absorb(rows, labels)
+        return absorber.engine, absorber.history, absorber.label_counts
+
     def learn_more(
         self,
         engine: AmortizedEngine,
@@ -152,7 +167,13 @@ class VariationalFitter:
 
         `earlier` has, for each modality, the weighted rows of its categories and their length.
         """
-        self._check_training(engine.model.structure)
+        self._check_options(structure := engine.model.structure)
+        if fixed := [concept for concept in structure.members if concept in structure.automatic]:
+            warnings.warn(
+                f"partial_fit adds no category to {fixed}, since this model learns by gradient "
+                "steps (see docs/online.md). Fit again to find new ones.",
+                stacklevel=2,
+            )
         engine.guide.hiding = self._hiding()
         engine.facts.pop("fingerprint", None)
         for name, (sizes, length) in earlier.items():
@@ -250,8 +271,10 @@ class VariationalFitter:
     def _hiding(self) -> float:
         return _HIDING if self.training.hiding is None else self.training.hiding
 
-    def _check_training(self, structure: Structure) -> None:
+    def _check_options(self, structure: Structure) -> None:
         self.training.check()
+        if self.growth is not None:
+            self.growth.check(structure.automatic)
         if self.training.hiding and len(structure.widths) == 1:
             refuse_unused(self.training, ["hiding"], "the only modality is never hidden")
 

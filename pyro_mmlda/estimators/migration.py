@@ -28,6 +28,7 @@ def from_format_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> No
     facts["usual_"] = Usual({} if parameters["weights"] is None else usual)
     facts["n_observed_"] = dict.fromkeys(facts["schema_"].kinds, facts["n_rows_"])
     facts["label_counts_"] = {}
+    facts["awaited_"] = []
     facts["row_totals_"] = {}  # A mean length does not make a distribution.
     if training and parameters["priors"].anchor is None:
         anchors = {name: _anchor(name, facts, tensors) for name in facts["structure_"].widths}

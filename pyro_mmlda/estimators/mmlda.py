@@ -11,14 +11,17 @@ from torch import nn
 
 from pyro_mmlda.data import processes
 from pyro_mmlda.data.covariates import Covariates
+from pyro_mmlda.data.label_codes import encode_labels, usable_labels
 from pyro_mmlda.data.matrices import Array
-from pyro_mmlda.data.multimodal import as_multimodal
+from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 from pyro_mmlda.data.sample import check_same_everywhere
 from pyro_mmlda.data.structure import Concept
 from pyro_mmlda.data.weights import WeightsOption
 from pyro_mmlda.engines.gibbs import GibbsFitter
 from pyro_mmlda.engines.variational import VariationalFitter
+from pyro_mmlda.estimators.awaited import expecting_more, find_awaited, without
 from pyro_mmlda.estimators.base import reads_fit
+from pyro_mmlda.estimators.newcomers import admit_columns, admit_modalities
 from pyro_mmlda.estimators.topic_estimator import TopicEstimator
 from pyro_mmlda.growth.controller import Growth
 from pyro_mmlda.guides.deep import DeepGuide
@@ -98,32 +101,34 @@ class DeepMMLDA(TopicEstimator):
 
     @in_turn()
     @processes.together()
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any = None, *, labels: Any = None) -> Self:
         """Learn from more rows, without the earlier ones. The first call is `fit`.
 
-        The categories and topics keep their numbers. The rows move them in proportion to their
-        share of all rows so far, so the first call should hold some of every category.
+        The categories and topics keep their numbers, and those whose number `RSBMMLDA` finds grow
+        as the rows call for it. A frame of counts may have new columns, and a modality that the
+        concepts declare may come for the first time. `labels` are as in `fit`.
         """
         if not hasattr(self, "modules_"):
-            return self.fit(X)
+            with expecting_more():
+                return self.fit(X, labels=labels)
         for name, value in (parameters := self.get_params(deep=False)).items():
-            if name != "training" and value != self.fitted_parameters_[name]:
+            if name not in ("training", "growth") and value != self.fitted_parameters_[name]:
                 raise ValueError(f"partial_fit cannot follow a change of {name}. Call fit.")
         with isolated(resolve_seed([self.seed_, self.n_rows_]), self.device_), self._stoppable():
-            given = as_multimodal(X)
-            check_same_everywhere(data := self._further_rows(given))
-            new = copy.copy(self)
-            new._hold(copy.deepcopy(self.modules_))
+            given, new = as_multimodal(X), copy.copy(self)
+            admit_columns(new, given)
+            admit_modalities(new, given)
+            check_same_everywhere(data := new._further_rows(given))
+            new._learn_more(data, labels)
             new.n_rows_ += len(data)
             counted = {name: int(seen.sum()) for name, seen in data.observed.items()}
-            new.n_observed_ = {m: n + counted.get(m, 0) for m, n in self.n_observed_.items()}
-            new.row_totals_ = self._row_totals_with(given)
-            earlier = {name: self._rows_behind(name) for name in self.structure_.widths}
-            share, rows = len(data) / new.n_rows_, self._batcher(data)
-            records = self._fitter().learn_more(new.modules_, rows, earlier, share, self.history_)
-            new.history_ = pd.concat([self.history_, pd.DataFrame(records)], ignore_index=True)
+            new.n_observed_ = {m: n + counted.get(m, 0) for m, n in new.n_observed_.items()}
+            new.row_totals_ = new._row_totals_with(given)
             added = new._count_categories(data)
-            new.category_sizes_ = {c: n + added[c] for c, n in self.category_sizes_.items()}
+            new.category_sizes_ = {
+                c: added[c] + np.pad(n, (0, len(added[c]) - len(n)))
+                for c, n in self.category_sizes_.items()
+            }
             new.fitted_parameters_ = parameters
             self.__dict__ = new.__dict__
         return self
@@ -138,9 +143,39 @@ class DeepMMLDA(TopicEstimator):
         return self._map(self._check(X), self.modules_.pareto_k)
 
     def _fitter(self) -> VariationalFitter:
-        options = self.likelihoods, self.encoders or {}, self.priors, self.training
+        likelihoods, priors = (without(x, self.awaited_) for x in (self.likelihoods, self.priors))
+        options = likelihoods, self.encoders or {}, priors, self.training
         growth = getattr(self, "growth", None)
         return VariationalFitter(self.model_class, self.guide_class, *options, growth)
+
+    def _find_awaited(self, data: MultimodalData) -> list[str]:
+        covariates = self.covariates.names() if isinstance(self.covariates, Covariates) else []
+        return find_awaited(self.concepts, data, covariates, self.likelihoods)
+
+    def _learn_more(self, data: MultimodalData, labels: Any) -> None:
+        """Replace the engine, the history and the labels' counts by ones that know these rows."""
+        fitter, rows, history = self._fitter(), self._batcher(data), self.history_
+        known = {concept: record.values for concept, record in self.label_counts_.items()}
+        codes = encode_labels(labels, data, self.structure_.members, known)
+        codes = usable_labels(codes, data, self.structure_, known)
+        if self.modules_.memory is not None:
+            engine, records, self.label_counts_ = fitter.absorb(
+                self.modules_, rows, codes, self.label_counts_
+            )
+        elif codes:
+            raise ValueError(
+                "This model learns from further rows by gradient steps, which cannot use labels "
+                "(see docs/online.md). Leave them out, or pass all rows and labels to fit."
+            )
+        else:
+            earlier = {name: self._rows_behind(name) for name in self.structure_.widths}
+            engine, share = copy.deepcopy(self.modules_), len(data) / (self.n_rows_ + len(data))
+            records = fitter.learn_more(engine, rows, earlier, share, history)
+            # Only the latest call's epochs are kept, so that the model does not grow with calls.
+            history = history[history["stage"] != "partial"] if len(history) else history
+        self._hold(engine)
+        if records:
+            self.history_ = pd.concat([history, pd.DataFrame(records)], ignore_index=True)
 
     def _rows_behind(self, modality: str) -> tuple[Array, float]:
         sizes = [self.category_sizes_[owner] for owner in self.structure_.owners(modality)]

@@ -21,8 +21,9 @@ from pyro_mmlda.data.schema import Schema, check_single_precision
 from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.data.totals import RowTotals
-from pyro_mmlda.data.weights import Weights, WeightsOption, observed_lengths
+from pyro_mmlda.data.weights import Weights, WeightsOption, mean_lengths
 from pyro_mmlda.engines.base import Engine, Fitter, Problem
+from pyro_mmlda.estimators.awaited import drop_awaited, without
 from pyro_mmlda.estimators.base import Estimator
 from pyro_mmlda.models.likelihoods import LikelihoodsOption, resolve_likelihoods
 from pyro_mmlda.models.priors import Concentrations, Priors
@@ -35,6 +36,7 @@ class TopicFit(Estimator):
         *Estimator._facts,
         *("structure_", "priors_", "weighting_", "usual_", "row_lengths_", "n_rows_"),
         *("n_observed_", "row_totals_", "category_sizes_", "label_counts_", "engine_facts_"),
+        "awaited_",
     )
     concepts: Any
     likelihoods: LikelihoodsOption
@@ -55,6 +57,8 @@ class TopicFit(Estimator):
     label_counts_: dict[str, LabelCounts]
     """For each concept that was given labels."""
     engine_facts_: dict[str, Any]
+    awaited_: list[str]
+    """The modalities that the concepts declare, but that no row has had yet."""
 
     @property
     def model_(self) -> Any:
@@ -91,6 +95,9 @@ class TopicFit(Estimator):
     def _fitter(self) -> Fitter:
         raise NotImplementedError
 
+    def _find_awaited(self, data: MultimodalData) -> list[str]:
+        return []
+
     def _fit_labelled(self, X: Any, labels: Any, validation: Any) -> None:
         problem = self._pose(X, labels)
         held_out = None if validation is None else self._batcher(self._further_rows(validation))
@@ -110,17 +117,20 @@ class TopicFit(Estimator):
 
     def _pose(self, X: Any, labels: Any = None) -> Problem:
         """Check the options against the training data, and settle the facts that follow."""
-        data, fitter = as_multimodal(X), self._fitter()
+        self.awaited_ = self._find_awaited(data := as_multimodal(X))
+        data, fitter = self._without_awaited(data), self._fitter()
+        stated = self.concepts, self.priors, self.likelihoods, self.weights
+        concepts, stated_priors, chosen, weights = (without(x, self.awaited_) for x in stated)
         covariates = getattr(self, "covariates", None) or Covariates()
         if not isinstance(covariates, Covariates):
             raise TypeError(f"covariates must be Covariates(...), not {covariates!r}.")
         covariates.check([*data.matrices, *data.tables])
         data = data.with_covariates(covariates.names())
         widths = {name: int(np.prod(matrix.shape[1:])) for name, matrix in data.matrices.items()}
-        structure = fitter.structure(self.concepts, getattr(self, "n_topics", None), widths)
-        priors = Concentrations.resolve(self.priors, fitter.default_priors, structure)
+        structure = fitter.structure(concepts, getattr(self, "n_topics", None), widths)
+        priors = Concentrations.resolve(stated_priors, fitter.default_priors, structure)
         kinds = fitter.kinds(structure.widths)
-        likelihoods = resolve_likelihoods(self.likelihoods, kinds)
+        likelihoods = resolve_likelihoods(chosen, kinds)
         taking_holes = [name for name, likelihood in likelihoods.items() if likelihood.takes_holes]
         self.schema_ = Schema.of(data, kinds, covariates, taking_holes)
         given, data = data, self.schema_.check_training(data)
@@ -135,10 +145,8 @@ class TopicFit(Estimator):
         check_single_precision(data, self.schema_, training=True)
         if len(data) < (most := max(structure.n_categories.values())):
             warnings.warn(f"{len(data)} rows cannot fill {most} categories.", stacklevel=2)
-        self.weighting_ = Weights.resolve(self.weights, data, self.schema_)
-        self.row_lengths_ = {
-            name: max(1.0, float(observed_lengths(name, data).mean())) for name in data.matrices
-        }
+        self.weighting_ = Weights.resolve(weights, data, self.schema_)
+        self.row_lengths_ = mean_lengths(data)
         return Problem(self._batcher(data), structure, priors, codes)
 
     def _hold(self, engine: Engine) -> None:
@@ -172,13 +180,18 @@ class TopicFit(Estimator):
 
     def _check(self, X: Any) -> MultimodalData:
         self._check_fitted()
-        data = self.schema_.check(X)
+        data = self.schema_.check(self._without_awaited(X))
         check_single_precision(data, self.schema_, training=False)
         return data
 
+    def _without_awaited(self, X: Any) -> Any:
+        return (
+            drop_awaited(as_multimodal(X), self.awaited_, self.likelihoods) if self.awaited_ else X
+        )
+
     def _further_rows(self, X: Any) -> MultimodalData:
         """Rows beyond the first ones that have a say in training."""
-        data = self.schema_.check(X)
+        data = self.schema_.check(self._without_awaited(X))
         data = self.usual_.tame(data, self.n_rows_ + len(data))
         check_single_precision(data, self.schema_, training=False)
         return data

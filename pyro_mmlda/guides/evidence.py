@@ -84,7 +84,9 @@ class HeldEvidence(nn.Module):
         n_modalities, n_latents = smaller.shape
         self.hidden.zero_()
         votes = self.hidden[: -self.shape[0]].unflatten(0, self.shape)
-        votes[:n_modalities, :n_latents] = smaller.hidden[:-n_modalities].unflatten(0, smaller.shape)
+        votes[:n_modalities, :n_latents] = smaller.hidden[:-n_modalities].unflatten(
+            0, smaller.shape
+        )
         self.hidden[-self.shape[0] :][:n_modalities] = smaller.hidden[-n_modalities:]
         self.trust[: len(smaller.trust) - 1], self.trust[-1] = smaller.trust[:-1], smaller.trust[-1]
 

@@ -22,7 +22,7 @@ _SETTLED_ROWS = 4.0
 _LEAST_SEPARATION, _SPLITTING_SEPARATION = 0.25, 0.7
 _DRIFT = 0.25
 _BLOB = 0.2
-_LEAST_HALF=0.2
+_LEAST_HALF = 0.2
 _PASSES = 4
 _NOWHERE = -1
 
@@ -46,12 +46,23 @@ class Sorting:
     def __post_init__(self) -> None:
         self.size, self.pinned = len(self.known), np.zeros(len(self.rows), bool)
         self.chosen = np.full(len(self.rows), _NOWHERE)
+        self.n_firm = self.size
         self._reassign()
         self.suspicions = np.zeros(len(self.rows))
 
     def members(self) -> Array:
         """One-hot (rows, categories), with zeros for a row that has nothing observed."""
         return (self.chosen[:, None] == np.arange(self.size)).astype(float)
+
+    def logits(self) -> Array:
+        return self.verdict.logits + padded(self.hints, len(self.rows), self.size)
+
+    def place(self, categories: Array) -> None:
+        """Hold rows in these categories, which may be new. A negative one leaves its row free."""
+        self.pinned = categories >= 0
+        self.chosen = np.where(self.pinned, categories, self.chosen)
+        self.size = self.n_firm = max(self.size, int(categories.max()) + 1)
+        self._reassign()
 
     def grow(self, cap: int) -> bool:
         """Found the categories that the rows call for, and say whether `cap` allowed them all."""
@@ -69,7 +80,7 @@ class Sorting:
             run = np.arange(calm[-1] + 1 if calm.size else 0, alarms[0] + 1)
             heard[run], self.alarm = True, float(self.suspicions[alarms[0]])
             self._found(run[evidence[run] > 0])
-        if self.known.moments and self.size > len(self.known):
+        if self.known.moments and self.size > self.n_firm:
             self._split(cap)
             self._merge()
         return True
@@ -96,8 +107,7 @@ class Sorting:
     def _reassign(self) -> None:
         for _ in range(_PASSES):
             self.verdict = self._judge()
-            logits = self.verdict.logits + padded(self.hints, len(self.rows), self.size)
-            best = np.where(self.rows.present, logits.argmax(1), _NOWHERE)
+            best = np.where(self.rows.present, self.logits().argmax(1), _NOWHERE)
             before, self.chosen = self.chosen, np.where(self.pinned, self.chosen, best)
             if self.size == len(self.known) or (before == self.chosen).all():
                 return
@@ -144,7 +154,7 @@ class Sorting:
 
     def _split(self, cap: int) -> None:
         """A new category may have gathered the rows of several."""
-        category = len(self.known)
+        category = self.n_firm
         while category < self.size < cap:
             own = np.flatnonzero(self.chosen == category)
             surplus = (self.draft.spread(category) - self.known_within()) / self.draft.between
@@ -152,7 +162,9 @@ class Sorting:
                 category += 1
 
     def known_within(self) -> float:
-        return np.average([self.draft.spread(k) for k in range(len(self.known))], weights=self.known.sizes)
+        return np.average(
+            [self.draft.spread(k) for k in range(len(self.known))], weights=self.known.sizes
+        )
 
     def _try_halves(self, category: int, own: Array, surplus: float) -> bool:
         products = self.draft.misses(self.rows, self.members()).products[np.ix_(own, own)]
@@ -162,7 +174,11 @@ class Sorting:
         self.chosen[leaving], self.size = self.size, self.size + 1
         self._reassign()
         needed = _SPLITTING_SEPARATION if surplus < _BLOB else 0.1
-        if self.size > earlier[1] and self._nearest(self.size - 1)[1] > needed and self.draft.sizes[[category, -1]].min() >= _LEAST_HALF * self.known.sizes.mean():
+        if (
+            self.size > earlier[1]
+            and self._nearest(self.size - 1)[1] > needed
+            and self.draft.sizes[[category, -1]].min() >= _LEAST_HALF * self.known.sizes.mean()
+        ):
             return True
         self.chosen, self.size = earlier
         self.verdict = self._judge()
@@ -170,8 +186,8 @@ class Sorting:
 
     def _merge(self) -> None:
         """Take back the new categories that turn out to lie close to another."""
-        while self.size > len(self.known):
-            nearest = {new: self._nearest(new) for new in range(len(self.known), self.size)}
+        while self.size > self.n_firm:
+            nearest = {new: self._nearest(new) for new in range(self.n_firm, self.size)}
             category = min(nearest, key=lambda new: nearest[new][1])
             other, separation = nearest[category]
             if separation > _LEAST_SEPARATION:

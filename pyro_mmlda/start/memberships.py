@@ -226,7 +226,7 @@ def _category_views(members: Mapping[str, Tensor]) -> list[View]:
     return [Counts(SparseRows.of(m.numpy()), m.sum(1) > 0, m.sum(1)) for m in members.values()]
 
 
-def link_frequencies(topics: Tensor, categories: Tensor) -> Tensor:
+def link_frequencies(together: Tensor) -> Tensor:
     """(topics, categories): how often each topic's rows are in each category, smoothed."""
-    counts = topics.T @ categories + SMOOTHING
+    counts = together + SMOOTHING
     return counts / counts.sum(1, keepdim=True)
