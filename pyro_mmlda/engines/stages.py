@@ -160,10 +160,15 @@ def one_hot_largest(shares: Tensor) -> Tensor:
     return one_hot(shares.argmax(1), shares.shape[1]).float()
 
 
-def largest(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
-    """One-hot: the guide's largest category of every node, for each of the start's rows."""
+def proportions(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
+    """The guide's, of every node, for each of the start's rows."""
     parts = [proportions_from(guide.model, guide, b) for b in start.sample.in_order(1024)]
-    return {node: one_hot_largest(torch.cat([p[node].cpu() for p in parts])) for node in parts[0]}
+    return {node: torch.cat([part[node].cpu() for part in parts]) for node in parts[0]}
+
+
+def largest(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
+    """One-hot: the largest of those."""
+    return {node: one_hot_largest(theta) for node, theta in proportions(guide, start).items()}
 
 
 def current_members(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
@@ -172,11 +177,17 @@ def current_members(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
     return {name: found[name] * members.sum(1, True) for name, members in start.members.items()}
 
 
-@torch.no_grad()
 def start_link(guide: DeepGuide, node: str, members: Mapping[str, Tensor]) -> None:
     """Set a node's link, and its part of the guide, to its own and its children's memberships."""
+    children = guide.model.nodes[node].sizes
+    set_link(
+        guide, node, {c: link_frequencies(members[node].T @ members[c]).log() for c in children}
+    )
+
+
+@torch.no_grad()
+def set_link(guide: DeepGuide, node: str, logits: Mapping[str, Tensor]) -> None:
     link = guide.model.nodes[node]
-    logits = {child: link_frequencies(members[node], members[child]).log() for child in link.sizes}
     corners = link.start_at({child: b - b.mean(1, True) for child, b in logits.items()})
     guide.add_parent(node, len(corners))
     guide.parents[node].votes.copy_(torch.cat(list(logits.values()), 1).T)
