@@ -112,7 +112,7 @@ class TopicFit(Estimator):
         self._hold(engine)
         self.history_ = pd.DataFrame(history)
         self.category_sizes_ = self._count_categories(problem.rows.data)
-        self.familiar_ = self._familiar_with(Familiar.empty(self.structure_), problem.rows.data)
+        self.familiar_ = self._familiar_with(Familiar(), problem.rows.data)
         self.label_counts_ = {
             concept: self._count_labels(concept, problem.rows.data, given)
             for concept, given in problem.labels.items()
@@ -186,7 +186,7 @@ class TopicFit(Estimator):
             ]
             for node, n in self.structure_.sizes.items()
         }
-        return familiar.joined(sample, self.schema_, members, numpy_generator())
+        return familiar.joined(sample, self.schema_, self.structure_, members, numpy_generator())
 
     def _count_labels(self, concept: str, data: MultimodalData, labels: LabelCodes) -> LabelCounts:
         """Where the labelled rows have ended, beside the label that each category was made for."""

@@ -54,6 +54,10 @@ class FamiliarNode:
             found[numbers == number] = self.references.shares_below(own, patterns[number])
         return found
 
+    def with_modalities(self, names: list[str]) -> Self:
+        names = list(dict.fromkeys([*self.modalities, *names]))
+        return replace(self, modalities=names, references=self.references.widened(len(names)))
+
     def with_centres(self, seen: Sightings, members: Array) -> Self:
         centres = dict(self.centres)
         for name in (name for name in self.modalities if name in seen):
@@ -107,25 +111,17 @@ class FamiliarNode:
                 found[places, : logs.shape[1], number] = self.trends[name].ratios(
                     logs, seen[name].points.lengths
                 )
-        return found
+        # A category that has never had one of a row's modalities is judged by the others.
+        is_measured = (found > 0) & (found < FAR)
+        n_measured = is_measured.sum(2, keepdims=True)
+        means = (found * is_measured).sum(2, keepdims=True) / n_measured.clip(1)
+        return np.where((found == FAR) & (n_measured > 0), means, found)
 
 
 @dataclass(frozen=True)
 class Familiar:
-    features: dict[str, Features]
-    nodes: dict[str, FamiliarNode]
-
-    @classmethod
-    def empty(cls, structure: Structure) -> Self:
-        nodes = {}
-        for node in structure.sizes:
-            names = [
-                m
-                for m in structure.widths
-                if any(node in structure.lineage(c) for c in structure.owners(m))
-            ]
-            nodes[node] = FamiliarNode(names, References.empty(len(names)))
-        return cls({}, nodes)
+    features: dict[str, Features] = field(default_factory=dict)
+    nodes: dict[str, FamiliarNode] = field(default_factory=dict)
 
     def novelty(self, data: MultimodalData, node: str) -> Array:
         own = self.nodes[node]
@@ -137,7 +133,12 @@ class Familiar:
         return np.concatenate(parts)
 
     def joined(
-        self, data: MultimodalData, schema: Schema, members: Mapping[str, Array], rng: Generator
+        self,
+        data: MultimodalData,
+        schema: Schema,
+        structure: Structure,
+        members: Mapping[str, Array],
+        rng: Generator,
     ) -> "Familiar":
         """With further rows, given each node's one-hot (rows, categories) memberships."""
         features = {name: x.widened(schema.width(name)) for name, x in self.features.items()}
@@ -156,8 +157,11 @@ class Familiar:
         trial = np.concatenate([judged, np.resize(rng.permutation(judged), _SHORTENED_ROWS)])
         cuts = rng.random(len(trial)) * (np.arange(len(trial)) >= len(judged))
         of_many_lengths = cache(lambda: new._sightings(data, trial, cuts, rng))
-        for name, node in self.nodes.items():
-            node = node.with_centres(seen, members[name])
+        for name in structure.sizes:
+            node = self.nodes.get(name) or FamiliarNode([], References.empty())
+            node = node.with_modalities(_at_or_below(name, structure)).with_centres(
+                seen, members[name]
+            )
             if (node.centres.keys() - node.trends.keys()) & seen.keys():
                 node = node.with_trends(of_many_lengths(), members[name][trial])
             new.nodes[name] = node.with_references(few, members[name][judged], rng)
@@ -183,3 +187,8 @@ class Familiar:
                     points = features.points(short)
                 found[name] = Sighting(places, points, whole)
         return found
+
+
+def _at_or_below(node: str, structure: Structure) -> list[str]:
+    concepts = (concept for concept in structure.members if node in structure.lineage(concept))
+    return [name for concept in concepts for name in structure.members[concept]]

@@ -26,8 +26,13 @@ class References:
     n_offered: int = 0
 
     @classmethod
-    def empty(cls, n_modalities: int) -> Self:
-        return cls(np.zeros((N_REFERENCES, _N_CANDIDATES, n_modalities), np.float32))
+    def empty(cls) -> Self:
+        return cls(np.zeros((N_REFERENCES, _N_CANDIDATES, 0), np.float32))
+
+    def widened(self, n_modalities: int) -> Self:
+        if not (n_new := n_modalities - self.ratios.shape[2]):
+            return self
+        return replace(self, ratios=np.pad(self.ratios, [(0, 0), (0, 0), (0, n_new)]))
 
     def joined(self, ratios: Array, rng: Generator) -> Self:
         """With further (rows, categories, modalities), each of which may replace an earlier one."""

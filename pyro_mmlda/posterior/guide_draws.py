@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container
 from dataclasses import replace
+from typing import Any
 
 import torch
 from pyro import poutine
@@ -12,7 +13,7 @@ from torch import Tensor
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.mcmc.sampling import Draws
 from pyro_mmlda.models.traces import Program, Sites, is_per_row, random_sites, trace_sites
-from pyro_mmlda.posterior.proportions import SharedNoise
+from pyro_mmlda.posterior.proportions import SharedNoise, normal_behind
 from pyro_mmlda.posterior.row_density import site_log_density, sum_by_row
 from pyro_mmlda.runtime.isolation import in_turn
 
@@ -38,10 +39,22 @@ def row_log_likelihood(model: Program, batch: Batch, latents: Container[str]) ->
     return _row_log_density({name: site for name, site in found.items() if name not in latents})
 
 
+class _SharedWhereNormal(SharedNoise):
+    """Any other site is drawn as usual, since its mean would hide the tail of its weights."""
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if normal_behind(msg["fn"])[0]:
+            super()._pyro_sample(msg)
+
+
 @torch.no_grad()
 def pareto_k(model: Program, guide: Program, batch: Batch) -> Tensor:
     """(rows,): the tail shape of `p(x, z) / q(z)`."""
-    batch, noise, log_weights = replace(batch, n_total=len(batch)), SharedNoise(_PARETO_DRAWS), []
+    batch, noise, log_weights = (
+        replace(batch, n_total=len(batch)),
+        _SharedWhereNormal(_PARETO_DRAWS),
+        [],
+    )
     for noise.only in range(_PARETO_DRAWS):
         with noise:
             model_sites, guide_sites = trace_sites(model, guide, batch)
