@@ -28,19 +28,20 @@ print(
 print(az.loo(chains))
 
 # %% [markdown]
-# LOO is not valid for Deep-mMLDA, whose decoders are point estimates. Held-out rows rank any fit.
+# LOO needs exact draws, which SVI does not give. Held-out rows rank any fit.
 
 # %%
 too_small = DeepMMLDA(2, random_state=0).fit(train)
 print(compare({"deep": deep, "gibbs": gibbs, "two categories": too_small}, held_out).round(1))
 
 # %% [markdown]
-# How good is the guide? Pareto k says so for each row, and NUTS gives the posterior itself.
+# Pareto k says how good the bare guide is for a row. `to_arviz` refines the guide's answer, and
+# NUTS checks the result.
 
 # %%
 row = held_out[:1]
 print("Pareto k:", deep.pareto_k(row).round(2))
-draws = {"guide": deep.to_arviz(row, n_draws=400), "NUTS": deep.nuts(row, Sampling(draws=200))}
+draws = {"to_arviz": deep.to_arviz(row, n_draws=400), "NUTS": deep.nuts(row, Sampling(draws=200))}
 category = deep.predict(row, "c0")[0]
 
 _, (left, right) = plt.subplots(1, 2, figsize=(9, 3), layout="constrained")
