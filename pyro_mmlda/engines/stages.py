@@ -1,7 +1,6 @@
 """The stages that lead from the start to a model and guide that are ready for joint training."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -101,23 +100,6 @@ def _effort(concept: str, start: Start) -> Effort:
     if concept not in start.labels:
         return Effort()
     return Effort.for_labels(torch.from_numpy(start.labels[concept].labelled))
-
-
-@contextmanager
-def holding_labelled(guide: DeepGuide, concepts: Collection[str]) -> Iterator[None]:
-    """Within it, training changes neither these concepts' classifiers nor the trust in them.
-
-    Where the labels explain little of the data, the likelihood would have the guide ignore them.
-    """
-    parents = [guide.parents[concept] for concept in concepts if concept in guide.parents]
-    held = nn.ParameterList(x for parent in parents for x in (parent.votes, parent.means))
-    held += [x for c in concepts if c in guide.concepts for x in guide.concepts[c].parameters()]
-    held += guide.amounts.parameters() if concepts else []
-    held.requires_grad_(False)
-    try:
-        yield
-    finally:
-        held.requires_grad_(True)
 
 
 def _votes(encoder: NormalEncoder, batch: Batch) -> Tensor:

@@ -18,6 +18,7 @@ from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.engines import stages
 from pyro_mmlda.engines.amortized import AmortizedEngine
 from pyro_mmlda.engines.base import Problem
+from pyro_mmlda.engines.labelled import fix_trust, holding_labelled
 from pyro_mmlda.engines.polishing import polish_parts
 from pyro_mmlda.engines.settings import Settings
 from pyro_mmlda.engines.sizing import FixedSizes, GrowingSizes
@@ -95,7 +96,7 @@ class VariationalFitter:
         held_out = None if problem.validation is None else self._epochs(engine, problem.validation)
         n_steps = self.training.pretraining_steps
         n_steps = _PRETRAINING_STEPS * has_topics if n_steps is None else n_steps
-        with guide.holding(), stages.holding_labelled(guide, start.labels):
+        with guide.holding(), holding_labelled(guide, start):
             loop.run_steps(epochs, n_steps, "pretraining")
             if has_topics:
                 members = stages.current_members(guide, start)
@@ -178,6 +179,7 @@ class VariationalFitter:
         stages.start_amounts(engine.guide, start)
         for concept in (concept for concept in observed if start.kind(concept) == "classes"):
             stages.start_classifier(engine.guide, concept, start)
+        fix_trust(engine.guide, start)
         for concept in dict.fromkeys(structure.parent_concepts.values()):
             stages.start_link(engine.guide, concept, start.members)
         engine.to(problem.rows.device).eval()

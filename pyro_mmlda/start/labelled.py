@@ -9,9 +9,12 @@ from torch.nn.functional import one_hot, pad
 from pyro_mmlda.data.label_codes import Label, LabelCodes
 from pyro_mmlda.start import kmeans
 from pyro_mmlda.start.aspects import aspects_of
-from pyro_mmlda.start.clustering import Clustering
+from pyro_mmlda.start.choices import Choice
+from pyro_mmlda.start.clustering import Clustering, Clusters
 from pyro_mmlda.start.embedding import directions
 from pyro_mmlda.start.spreading import spread_labels
+
+_NEARLY_AS_GOOD = 0.95
 
 
 class LabelledClusters(NamedTuple):
@@ -35,6 +38,13 @@ def cluster_by_labels(rows: Clustering, labels: LabelCodes, usual: Tensor) -> La
     members = torch.cat([owned, unreached], 1)
     members = pad(members, (0, size - members.shape[1]))
     return LabelledClusters(members, owners + [None] * (size - len(owners)), spread.says)
+
+
+def choose_trust(labelled: Clusters, usual: Clusters) -> Choice:
+    """Whether the likelihood may judge how far a row's own modalities are to be believed."""
+    if labelled.gain >= _NEARLY_AS_GOOD * usual.gain > 0:
+        return Choice("learned", "The labels explain the data about as well as any clusters.")
+    return Choice("fixed", "Other clusters explain more, so training would distrust the labels.")
 
 
 def _unreached(usual: Tensor, given: Tensor, most: int) -> Tensor:

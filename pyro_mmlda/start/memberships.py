@@ -23,7 +23,7 @@ from pyro_mmlda.start.clustering import Clustering, Clusters
 from pyro_mmlda.start.correction import correct
 from pyro_mmlda.start.halves import Halves
 from pyro_mmlda.start.kinds import Verdict, are_explained, choose_kind
-from pyro_mmlda.start.labelled import cluster_by_labels
+from pyro_mmlda.start.labelled import choose_trust, cluster_by_labels
 from pyro_mmlda.start.parts import Parts, find_parts
 from pyro_mmlda.start.views import Counts, Reals, View, view_of
 
@@ -121,6 +121,7 @@ class Start:
             "labels": Choice(
                 owners, f"Each category's, from {labels.labelled.sum():,} labelled rows."
             ),
+            "trust": choose_trust(clusters, usual),
         }
         if concept in self.structure.automatic:
             reason = "It is the best in history_, or one for each label if that is more."
