@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -13,6 +14,8 @@ from pyro_mmlda.start.neighbours import Neighbours
 _QUIETEST = 0.1
 """Of the mean variance. Components below it stay small, since they are mostly noise."""
 _SMOOTHING_STEPS = 3
+_USUAL_SHARE = 0.5
+"""Until the labels say otherwise, they are as likely as not to follow the loudest clusters."""
 
 
 class Aspect(NamedTuple):
@@ -27,10 +30,11 @@ class Aspect(NamedTuple):
 def aspects_of(rows: Clustering, n_classes: int) -> list[Aspect]:
     """The space in which clusters are sought, and three of each view's own."""
     says = rows.points.new_tensor(rows.says)
-    found = [Aspect(_standardised(rows.smoothed(n_classes), rows.embedded), says, 1 / 4)]
-    for view, points, alone in zip(rows.views, rows.own_points, says.diag().sign(), strict=True):
+    own_share = (1 - _USUAL_SHARE) / (3 * len(says))
+    found = [Aspect(_standardised(rows.smoothed(n_classes), rows.embedded), says, _USUAL_SHARE)]
+    for view, points, alone in zip(rows.views, rows.own_points, torch.eye(len(says)), strict=True):
         for space in _spaces(points, view.embedded, rows):
-            found.append(Aspect(_standardised(space, view.embedded), alone, 1 / 4 / len(says)))
+            found.append(Aspect(_standardised(space, view.embedded), alone, own_share))
     return found
 
 
