@@ -99,7 +99,8 @@ def fit_votes(encoders: Named[Any], concept: str, start: Start) -> None:
 def _effort(concept: str, start: Start) -> Effort:
     if concept not in start.labels:
         return Effort()
-    return Effort.for_labels(torch.from_numpy(start.labels[concept].labelled))
+    labelled = torch.from_numpy(start.labels[concept].labelled)
+    return Effort.for_labels(labelled, start.members[concept])
 
 
 def _votes(encoder: NormalEncoder, batch: Batch) -> Tensor:

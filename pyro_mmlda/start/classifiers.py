@@ -12,7 +12,7 @@ from pyro_mmlda.kernels.sparse import matmul, transposed_matmul
 
 _BIAS_SCALE = 0.2
 _HEAVIEST_LABEL = 5.0
-"""A labelled row counts as at most so many rows whose label is a guess."""
+"""A labelled row counts as at most so many rows."""
 
 
 class Effort(NamedTuple):
@@ -26,15 +26,13 @@ class Effort(NamedTuple):
     row_weights: Tensor | float = 1.0
 
     @classmethod
-    def for_labels(cls, labelled: Tensor) -> "Effort":
+    def for_labels(cls, labelled: Tensor, members: Tensor) -> "Effort":
         """Labels may lie along quiet features, which take large weights and many steps."""
-        weight = (len(labelled) / labelled.sum()).clamp_max(_HEAVIEST_LABEL)
-        return cls(
-            prior_variance=30.0,
-            n_steps=300,
-            share_alone=0.25,
-            row_weights=torch.where(labelled, weight, 1.0)[:, None],
-        )
+        of_label = (len(labelled) / labelled.sum()).clamp_max(_HEAVIEST_LABEL)
+        # In a category that is mostly labelled, guesses add little but their mistakes.
+        guessed_shares = members[~labelled].sum(0) / members.sum(0).clamp_min(1)
+        weights = of_label.where(labelled, members @ guessed_shares**3)[:, None]
+        return cls(prior_variance=30.0, n_steps=300, share_alone=0.25, row_weights=weights)
 
 
 class Block(NamedTuple):

@@ -48,8 +48,9 @@ def test_no_labels_leave_a_fit_as_it_is(deep, senses):
         plain.predict_label(senses)
 
 
-def test_a_label_owns_several_categories_and_an_unlabelled_class_keeps_its_own(deep, senses):
-    labels = np.where(np.arange(N_ROWS) < 12, np.array([7, 7, 9, -1])[SHAPES], -1)
+@pytest.mark.parametrize("n_taught", [12, N_ROWS])
+def test_a_label_owns_several_categories_and_a_class_without_keeps_one(deep, senses, n_taught):
+    labels = np.where(np.arange(N_ROWS) < n_taught, np.array([7, 7, 9, -1])[SHAPES], -1)
     fit = deep(4).fit(senses, labels=labels)
     assert matched_accuracy(SHAPES, fit.predict(senses)) == 1
     assert list(fit.summary().xs("touch", level="modality")["label"]) == [7, 7, 9, None]
