@@ -156,7 +156,7 @@ def test_any_error_of_the_library_is_one_line(folder, capsys, monkeypatch):
 def quick(folder, monkeypatch):
     """Skips the training and the pictures, and makes every result differ from the earlier one."""
     model = load("results/model.safetensors")
-    monkeypatch.setattr(DeepMMLDA, "fit", lambda self, X: vars(self).update(vars(model)))
+    monkeypatch.setattr(DeepMMLDA, "fit", lambda self, X, labels: vars(self).update(vars(model)))
     monkeypatch.setattr(fit, "write_report", lambda model, X, path: path.write_text("report"))
     for name in fit.RESULTS:
         Path("results", name).write_text(f"earlier {name}")

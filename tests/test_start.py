@@ -47,17 +47,15 @@ def test_merging_by_the_nearest_is_wards_method():
     assert matched_accuracy(AgglomerativeClustering(5).fit_predict(points), merged) == 1
 
 
-def test_the_classifier_is_scikit_learns_logistic_regression(monkeypatch):
-    monkeypatch.setattr(classifiers, "_STEPS", 600)
+def test_the_classifier_is_scikit_learns_logistic_regression():
     rng = np.random.default_rng(0)
     y = np.arange(90) % 3
     x = rng.normal(rng.normal(0, 0.5, (3, 4))[y])
     x = (x - x.mean(0)) / np.sqrt(x.var(0).sum())
     block = classifiers.Block(torch.tensor(x).float(), torch.ones(90, 1), torch.ones(4, 1), 1.0)
-    [(weight, _)] = classifiers.regress(
-        [block], torch.eye(3)[y], torch.zeros(90, 3), classifiers.Effort()
-    )
-    peer = LogisticRegression(C=classifiers.Effort().prior_variance).fit(x, y)
+    effort = classifiers.Effort(n_steps=600)
+    [(weight, _)] = classifiers.regress([block], torch.eye(3)[y], torch.zeros(90, 3), effort)
+    peer = LogisticRegression(C=effort.prior_variance).fit(x, y)
     np.testing.assert_allclose(weight, peer.coef_.T, atol=0.05)
 
 
