@@ -20,10 +20,12 @@ from pyro_mmlda.engines import stages
 from pyro_mmlda.engines.amortized import AmortizedEngine
 from pyro_mmlda.engines.remembering import is_mixed, mixed, points_of, rows_of
 from pyro_mmlda.engines.resizing import Blank, with_sizes
+from pyro_mmlda.engines.sizing import note_slots
 from pyro_mmlda.growth.controller import Growth, record_decision, warn_at_cap
 from pyro_mmlda.guides.encoders import NormalEncoder
 from pyro_mmlda.guides.evidence import FIRST_VOTE_SHARE
 from pyro_mmlda.models.likelihoods import Mixture
+from pyro_mmlda.models.sticks import StickLink
 from pyro_mmlda.online.decoders import with_tokens, with_vectors
 from pyro_mmlda.online.memory import Memory
 from pyro_mmlda.online.moments import TINY, Points, padded
@@ -142,62 +144,48 @@ def _update_encoders(engine: AmortizedEngine, concept: str, before: Tally, after
             continue
         # An encoder of real values divides them by the root of their number.
         unit = 1 if engine.schema.kinds[name] == "tokens" else math.sqrt(structure.widths[name])
-        sizes = before.moments[name].sizes, after.moments[name].sizes
+        kept = before.moments[name].sizes.sum() / (after.moments[name].sizes.sum() + TINY)
         votes = zip(before.votes(name), after.votes(name), (unit, 1), strict=True)
         for tensor, (was, now, scale) in zip((encoder.weight, encoder.bias), votes, strict=True):
-            scale /= FIRST_VOTE_SHARE
             fitted = _array(tensor[..., own])[..., : len(before)]
-            _set(tensor[..., own], _followed(fitted, scale * was, scale * now, *sizes))
+            was, now = (x * scale / FIRST_VOTE_SHARE for x in (was, now))
+            _set(tensor[..., own], _centred(_followed(fitted, was, now, kept)))
 
 
 def _update_link(
     old: AmortizedEngine, new: AmortizedEngine, node: str, before: Tally, after: Tally
 ) -> None:
-    link, evidence = new.model.nodes[node], old.guide.parents[node]
-    logits, votes = {}, {}
-    slots = getattr(old.model.nodes[node], "slots", slice(None))
-    fitted_votes = evidence.votes[:, slots].split(list(old.model.nodes[node].sizes.values()))
-    fitted = zip(link.sizes, old.model.nodes[node].link_logits(), fitted_votes, strict=True)
-    for child, own, heard in fitted:
-        was, now = (
-            link_frequencies(torch.from_numpy(x.links[child])).log() for x in (before, after)
-        )
-        kept = torch.from_numpy(padded(before.sizes, len(after)) / (after.sizes + TINY))[:, None]
-        for found, values in (logits, own), (votes, heard.T):
-            own_part = _array(values) - was.numpy()
-            own_part = padded(
-                own_part - own_part.mean(1, keepdims=True) * (found is logits), *now.shape
-            )
-            found[child] = now + kept * torch.from_numpy(own_part)
+    earlier, evidence, link = old.model.nodes[node], old.guide.parents[node], new.model.nodes[node]
+    # The guide keeps a class for each topic that training has removed.
+    heard = evidence.votes[:, getattr(earlier, "slots", slice(None))]
+    fitted = zip(earlier.link_logits(), heard.split(list(earlier.sizes.values())), strict=True)
+    logits, votes, kept = {}, [], before.sizes.sum() / (after.sizes.sum() + TINY)
+    for child, (own_logits, own_votes) in zip(link.sizes, fitted, strict=True):
+        counts = (torch.from_numpy(tally.links[child]) for tally in (before, after))
+        was, now = (link_frequencies(x).log().numpy() for x in counts)
+        logits[child] = torch.from_numpy(_centred(_followed(_array(own_logits), was, now, kept)))
+        votes.append(_followed(_array(own_votes), was.T, now.T, kept))
     if len(evidence.means) == len(before) == len(after):
         link.set_logits(logits)
     else:
         stages.set_link(new.guide, node, logits)
-        new.guide.parents[node].to(new.model.origin.device).base_confidence.fill_(
-            math.log(_SURE_PRECISION)
-        )
-        new.facts |= {"live": link.slots, "classes": len(after)} if node == TOPICS else {}
-    new.guide.parents[node].votes.copy_(torch.cat(list(votes.values()), 1).T)
+        new.guide.parents[node].to(new.model.origin.device)
+        new.guide.parents[node].base_confidence.fill_(math.log(_SURE_PRECISION))
+        if isinstance(link, StickLink):
+            note_slots(new)
+    _set(new.guide.parents[node].votes, np.vstack(votes))
 
 
-def _followed(fitted: Array, was: Array, now: Array, earlier: Array, sizes: Array) -> Array:
-    """(..., categories) parameters, moved as their closed form has moved.
+def _followed(fitted: Array, was: Array, now: Array, kept: float) -> Array:
+    """Logits, moved as their closed form has moved.
 
-    What training added to that form stays, in proportion to each category's `earlier` rows.
+    What the fit had added to that form is `kept` in proportion to the rows that it knew.
     """
-    added = fitted - was
-    added = padded(added - added.mean(-1, keepdims=True), *now.shape)
-    found = (
-        now
-        + added
-        * padded(earlier, len(sizes))
-        / (sizes + TINY)
-        * (earlier.sum() / (sizes.sum() + TINY)) ** _FADE
-    )
-    return found - found.mean(-1, keepdims=True)
+    return now + kept * padded(_centred(fitted - was), *now.shape)
 
 
-_FADE = 0
+def _centred(logits: Array) -> Array:
+    return logits - logits.mean(-1, keepdims=True)
 
 
 def _array(tensor: Tensor) -> Array:

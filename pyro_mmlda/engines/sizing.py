@@ -113,7 +113,7 @@ class GrowingSizes(FixedSizes):
                 n_latents = max(_LEAST_LATENTS, partition.size)
                 model.nodes[TOPICS] = StickLink(n_latents, model.structure, model.priors)
             stages.start_link(engine.guide, TOPICS, {**members, TOPICS: partition.members})
-            _note_slots(engine)
+            note_slots(engine)
             engine.complete(start.some_rows())
 
         def elbo(partition: Partition) -> float:
@@ -143,7 +143,7 @@ class GrowingSizes(FixedSizes):
             for size in range(len(live) - 1, int(live.sum()) - 1, -1):
                 self._topics.record("remove", size, 0.0)
             link.use_slots([slot for slot, alive in zip(link.slots, live, strict=True) if alive])
-            _note_slots(engine)
+            note_slots(engine)
             run[0].run_steps(run[1], _HEALING_STEPS, "training")
 
     def _controller(self, node: str, ways: Partitions, rule: Rule) -> GrowthController:
@@ -162,7 +162,7 @@ def _roots(engine: AmortizedEngine, members: Members) -> Members:
     return {name: members[name] for name in engine.model.structure.children[TOPICS]}
 
 
-def _note_slots(engine: AmortizedEngine) -> None:
+def note_slots(engine: AmortizedEngine) -> None:
     link, model = engine.model.topics, engine.model
     engine.facts |= {
         "live": link.slots,

@@ -1,7 +1,7 @@
 """What a topic model settles about its data, and how it then hands rows to its engine."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ class TopicFit(Estimator):
     label_counts_: dict[str, LabelCounts]
     """For each concept that was given labels."""
     engine_facts_: dict[str, Any]
-    awaited_: list[str]
+    awaited_: Sequence[str] = ()
     """The modalities that the concepts declare, but that no row has had yet."""
 
     @property

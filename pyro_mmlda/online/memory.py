@@ -30,13 +30,16 @@ class Memory(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         def save(name: str, array: Array) -> Array:
-            destination[name] = torch.from_numpy(np.array(array, order="C"))
+            if np.size(array):
+                destination[name] = torch.from_numpy(np.array(array, order="C"))
             return array
 
         _mapped({"tallies": self.tallies, "amounts": self.amounts}, prefix, save)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *reports: Any) -> None:
         def load(name: str, blank: Array) -> Array:
+            if not np.size(blank):
+                return blank
             if name not in state_dict or state_dict[name].shape != np.shape(blank):
                 raise RuntimeError(f"{name} is missing, or has another shape.")
             return state_dict[name].numpy(force=True).copy()

@@ -17,7 +17,6 @@ _SPREAD_ROWS = 3.0
 """A category's spread is shrunk towards the pooled one by so many imaginary rows."""
 _FEW_TOKENS = 10.0
 """With so many, a row is as much a few separate words as it is a point."""
-_POWER = 2
 _UNKNOWN_BETWEEN = 0.25
 """The share of the spread that categories are taken to explain while there is only one."""
 
@@ -82,7 +81,7 @@ class Prototypes:
         doubt = np.where(others > 1e-6, belief * self.within / others.clip(min=TINY), self.between)
         # Where categories explain little, a row that is far from the centre is as far from each.
         usual_radii = self.spreads + (self.norms - self.within / sizes.clip(min=1)).clip(min=0)
-        aloofness = (self.within / (self.within + self.between)) ** _POWER
+        aloofness = (self.within / (self.within + self.between)) ** 2
         usual = self.spreads + doubt + aloofness * (radii * whole - usual_radii)
         return found.clip(min=0) * whole, usual.clip(min=0)
 
@@ -112,11 +111,11 @@ class Prototypes:
         scale = (1 - self.pointlike) * np.sqrt(self.length)
         return scale * (np.log(ratios) * (self.centre > 0)).T
 
-    def separation(self, first: int, others: Array) -> Array:
-        """The distance from one category's true mean to some others', without their noise."""
-        gaps = (self.offsets[others] - self.offsets[first]) ** 2 @ self.metric
+    def separations(self, first: int) -> Array:
+        """The distance from one category's true mean to each one's, without their noise."""
+        gaps = (self.offsets - self.offsets[first]) ** 2 @ self.metric
         noise = self.spreads / self.moments.sizes.clip(min=TINY)
-        return (gaps - noise[others] - noise[first]).clip(min=0)
+        return (gaps - noise - noise[first]).clip(min=0)
 
     def _belief(self, sizes: Array, norms: Array) -> Array:
         """The share of a mean's offset from the centre that is not noise."""

@@ -13,7 +13,7 @@ from pyro_mmlda.online.prototypes import Prototypes
 
 COMPARED_ROWS = 256
 """At most so many rows are compared with one another, pair by pair."""
-_MARGIN = 12.0
+_MARGIN = 20.0
 """In logits, by which a category's mean row prefers it to a typical other one."""
 _LINK_ROWS = 0.5
 """So many imaginary rows of each category have their children's categories at random."""
@@ -147,6 +147,11 @@ class Tally:
         return self.shares @ [x.within for x in self.prototypes.values()] + TINY
 
     @cached_property
+    def spreads(self) -> Array:
+        """That of each category's rows."""
+        return self.shares @ [x.spreads for x in self.prototypes.values()]
+
+    @cached_property
     def between(self) -> float:
         """The distance between two typical categories."""
         return 2 * self.shares @ [x.between for x in self.prototypes.values()] + TINY
@@ -215,12 +220,9 @@ class Tally:
             sums[name] = x.T @ (weights * seen.sum(1)) - weights @ seen @ moments.means
         return self.drift.moved(sums, len(rows))
 
-    def spread(self, category: int) -> float:
-        return self.shares @ [x.spreads[category] for x in self.prototypes.values()]
-
-    def separations(self, category: int, others: Array) -> Array:
-        """From one category to some others, beside the distance between two typical ones."""
-        found = [x.separation(category, others) for x in self.prototypes.values()]
+    def separations(self, category: int) -> Array:
+        """The distances from one category's true mean to each one's."""
+        found = [x.separations(category) for x in self.prototypes.values()]
         return self.shares @ found
 
     def _traits(self, rows: Rows, excess: Array) -> Array:
