@@ -27,10 +27,12 @@ def nearest_rival(tally: Tally, category: int, chosen: Array, n_known: int) -> t
         return np.inf, category  # One row's noise cannot be told from its distance.
     gaps = np.where(tally.sizes > 0, tally.separations(category), np.inf)
     gaps[category] = np.inf
-    other, needed = int(gaps.argmin()), _LEAST_SEPARATION * tally.between
-    if other >= n_known and _are_interleaved(chosen, category, other):
-        needed = _needed_of_siblings(tally, [category, other], gaps, n_known)
-    return float(gaps[other] / needed), other
+    needed = np.full(len(gaps), _LEAST_SEPARATION * tally.between)
+    new = np.delete(np.arange(n_known, len(gaps)), category - n_known)
+    if siblings := [other for other in new if _are_interleaved(chosen, category, other)]:
+        sibling = min(siblings, key=gaps.__getitem__)
+        needed[sibling] = _needed_of_siblings(tally, [category, sibling], gaps, n_known)
+    return float((gaps / needed).min()), int((gaps / needed).argmin())
 
 
 def _are_interleaved(chosen: Array, *categories: int) -> bool:

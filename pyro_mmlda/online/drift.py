@@ -12,6 +12,7 @@ from pyro_mmlda.data.matrices import Array
 
 _FADING = 0.8
 """What is left of a row's part in the direction when the next one comes."""
+_UNEXPLAINED = 0.2
 _USUAL_NOISE, _NOISE_ROWS = 0.02, 1.0
 _MOST_NATS = 3.0
 _MOST_SQUARE = 9.0
@@ -52,6 +53,10 @@ class Drift:
         """By the residuals of some rows, summed with their `fading`."""
         kept = _FADING**n_rows
         return replace(self, directions={m: kept * x + sums[m] for m, x in self.directions.items()})
+
+    def explained(self) -> "Drift":
+        """By a new category, so that it does not call for another."""
+        return replace(self, directions={m: _UNEXPLAINED * x for m, x in self.directions.items()})
 
     def _variance(self) -> float:
         return (self.noise[0] + _NOISE_ROWS * _USUAL_NOISE**2) / (self.noise[1] + _NOISE_ROWS)

@@ -1,6 +1,7 @@
 """How near a row is to each category of one modality."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,16 @@ _FEW_TOKENS = 10.0
 """With so many, a row is as much a few separate words as it is a point."""
 _UNKNOWN_BETWEEN = 0.25
 """The share of the spread that categories are taken to explain while there is only one."""
+
+
+class Distances(NamedTuple):
+    """Each is (rows, categories)."""
+
+    found: Array
+    usual: Array
+    """That which the row would have if it were of the category."""
+    doubt: Array
+    """The part of that which is due to the error of the category's mean."""
 
 
 class Prototypes:
@@ -49,8 +60,8 @@ class Prototypes:
         self.pointlike = self.length / (self.length + _FEW_TOKENS) if are_counts else 1.0
         """How far a row is a point near its category's mean, and not just a few words."""
 
-    def distances(self, points: Points, own: Array) -> tuple[Array, Array]:
-        """(rows, categories): each row's distance, and what a row of that category would have.
+    def distances(self, points: Points, own: Array) -> Distances:
+        """From each row to each category.
 
         `own` is 1 where the moments hold the row, which is then left out.
         """
@@ -83,7 +94,7 @@ class Prototypes:
         usual_radii = self.spreads + (self.norms - self.within / sizes.clip(min=1)).clip(min=0)
         aloofness = (self.within / (self.within + self.between)) ** 2
         usual = self.spreads + doubt + aloofness * (radii * whole - usual_radii)
-        return found.clip(min=0) * whole, usual.clip(min=0)
+        return Distances(found.clip(min=0) * whole, usual.clip(min=0), doubt)
 
     def misses(self, points: Points, members: Array, direction: Array) -> Misses:
         """The residuals of rows about the means of their one-hot (rows, categories) `members`."""

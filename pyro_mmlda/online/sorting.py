@@ -87,6 +87,7 @@ class Sorting:
         tally = self.known.joined(self.rows, members * trust[:, None])
         tally = tally.accustomed(self.rows, self._at_chosen(self.verdict.excess), weights)
         drift = self.draft.drifted(self.rows, members).accustomed(self.echoes, weights)
+        drift = drift.explained() if self.size > len(self.known) else drift
         return replace(tally, drift=drift, suspicion=float(self.suspicions[-1]))
 
     def _judge(self) -> None:
@@ -170,7 +171,9 @@ class Sorting:
     def _merge(self) -> None:
         """Take back the new categories that turn out to lie too close to another."""
         while self.size > self.n_firm:
-            (margin, other), category = min((self._rival(n), n) for n in range(self.n_firm, self.size))
+            (margin, other), category = min(
+                (self._rival(n), n) for n in range(self.n_firm, self.size)
+            )
             if margin > 1:
                 return
             self.pinned[self.chosen == category] = False

@@ -172,9 +172,12 @@ class Tally:
             points = rows.points[name]
             if not (self.shares[number] and points.seen.any()):
                 continue
-            found, usual = prototypes.distances(points, own)
-            logits -= _MARGIN * self.shares[number] / self.between * found * points.seen[:, None]
-            excess[..., number] = np.log((found + _NEAR) / (usual + _NEAR)) * points.seen[:, None]
+            found, usual, doubt = prototypes.distances(points, own)
+            seen = points.seen[:, None]
+            excess[..., number] = np.log((found + _NEAR) / (usual + _NEAR)) * seen
+            # The youngest category has the benefit of the doubt, so that it gathers its class.
+            found[:, -1] -= doubt[:, -1]
+            logits -= _MARGIN * self.shares[number] / self.between * found * seen
         for child, x in rows.below.items():
             counts, has = padded(self.links[child], len(self), x.shape[1]), x.any(1)[:, None]
             together, left_out = x @ counts.T - own * has, counts.sum(1) - own * has
