@@ -80,10 +80,11 @@ class Absorber:
             tallies[node], members[node] = sorting.tally(), sorting.members()
         sizes = {node: len(tally) for node, tally in tallies.items()}
         new = copy.deepcopy(old) if sizes == structure.sizes else with_sizes(old, self.blank, sizes)
-        for concept in (concept for concept in structure.members if is_mixed(old, concept)):
+        for concept in (concept for concept in structure.members if is_mixed(new, concept)):
             # A row stays a mixture of the known parts, unless it has founded another.
             known = members[concept][:, : structure.sizes[concept]]
-            known[:] = theta[concept] * known.sum(1, keepdims=True)
+            free = ~labels[concept].labelled if concept in labels else slice(None)
+            known[free] = (theta[concept] * known.sum(1, keepdims=True))[free]
         assert new.memory is not None
         amounts, on_cpu = dict(new.memory.amounts), batch.to(CPU)
         for name in batch.values:
@@ -91,7 +92,7 @@ class Absorber:
             amounts[name] = _update_decoder(new, name, amounts[name], on_cpu, points[name], shares)
         for node, tally in tallies.items():
             if node in new.guide.concepts:
-                _update_encoders(new, node, old.memory.tallies[node], tally)
+                _update_encoders(old, new, node, old.memory.tallies[node], tally)
             if structure.children[node]:
                 _update_link(old, new, node, old.memory.tallies[node], tally)
         new.guide.invert_decoders()
@@ -135,7 +136,7 @@ def _update_decoder(
     return behind
 
 
-def _update_encoders(engine: AmortizedEngine, concept: str, before: Tally, after: Tally) -> None:
+def _update_encoders(old: AmortizedEngine, engine: AmortizedEngine, concept: str, before: Tally, after: Tally) -> None:
     structure = engine.model.structure
     engine.model.nodes[concept].expect(torch.from_numpy(after.sizes))
     for name in structure.members[concept]:
@@ -145,6 +146,7 @@ def _update_encoders(engine: AmortizedEngine, concept: str, before: Tally, after
         # An encoder of real values divides them by the root of their number.
         unit = 1 if engine.schema.kinds[name] == "tokens" else math.sqrt(structure.widths[name])
         kept = before.moments[name].sizes.sum() / (after.moments[name].sizes.sum() + TINY)
+        kept *= not is_mixed(old, concept)  # An encoder of parts has nothing to hand on.
         votes = zip(before.votes(name), after.votes(name), (unit, 1), strict=True)
         for tensor, (was, now, scale) in zip((encoder.weight, encoder.bias), votes, strict=True):
             fitted = _array(tensor[..., own])[..., : len(before)]

@@ -13,7 +13,7 @@ from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import TOPICS, Structure
 from pyro_mmlda.engines.amortized import AmortizedEngine
-from pyro_mmlda.engines.remembering import blank_memory, has_closed_form
+from pyro_mmlda.engines.remembering import blank_memory, has_closed_form, is_mixed
 from pyro_mmlda.engines.sizing import fresh_slots
 from pyro_mmlda.guides.encoders import CountEncoder, NormalEncoder
 from pyro_mmlda.guides.evidence import HeldEvidence
@@ -25,6 +25,11 @@ from pyro_mmlda.start.choices import Choice
 from pyro_mmlda.start.views import standard_units
 
 Blank: TypeAlias = Callable[[Schema, Structure, Concentrations, dict[str, Any]], AmortizedEngine]
+
+_CLASSES_AFTER_ALL = {
+    "kind": Choice("classes", "Later rows were of a class of their own."),
+    "guide": Choice("held", "It follows the classes' means."),
+}
 
 
 @torch.no_grad()
@@ -93,10 +98,18 @@ def with_modalities(
 
 @torch.no_grad()
 def with_sizes(old: AmortizedEngine, blank: Blank, sizes: Mapping[str, int]) -> AmortizedEngine:
-    """With further categories and topics, which as yet say nothing. Links are left unset."""
+    """With further categories and topics, which as yet say nothing. Links are left unset.
+
+    A concept that grows becomes one of classes, unless it states that it has parts.
+    """
     before, facts = old.model.structure, old.facts
     n_categories = {concept: sizes[concept] for concept in before.n_categories}
     structure = replace(before, n_categories=n_categories, n_topics=sizes.get(TOPICS))
+    for concept in (c for c in n_categories if sizes[c] > before.sizes[c] and is_mixed(old, c)):
+        if concept not in structure.kinds:
+            # A few rows of a few classes easily pass for mixtures.
+            choices = facts["start"][concept] | _CLASSES_AFTER_ALL
+            facts = facts | {"start": facts["start"] | {concept: choices}}
     if structure.n_topics != before.n_topics:
         facts = facts | fresh_slots(sizes[TOPICS])
     new = _inheriting(blank(old.schema, structure, old.model.priors, dict(facts)), old)
@@ -119,7 +132,8 @@ def _inheriting(new: AmortizedEngine, old: AmortizedEngine) -> AmortizedEngine:
     for kind in "model.likelihoods model.nodes guide.encoders guide.parts guide.parents".split():
         modules: Any = old.get_submodule(kind), new.get_submodule(kind)
         for name, module in modules[0].items():
-            _copy_alike(module, modules[1][name])
+            if type(modules[1].get(name)) is type(module):
+                _copy_alike(module, modules[1][name])
     for concept, evidence in old.guide.concepts.items():
         held = new.guide.concepts[concept]
         assert isinstance(held, HeldEvidence) and isinstance(evidence, HeldEvidence)

@@ -38,7 +38,8 @@ def nearest_rival(tally: Tally, category: int, chosen: Array, n_known: int) -> t
 def _are_interleaved(chosen: Array, *categories: int) -> bool:
     """Rows that come in two runs are likelier to be two classes than rows that come mixed."""
     first, second = (np.flatnonzero(chosen == category) for category in categories)
-    return bool(abs(first.mean() - second.mean()) < first.std() + second.std())
+    half_range = np.sqrt(3) * max(first.std(), second.std())  # That of evenly spread places.
+    return bool(abs(first.mean() - second.mean()) < half_range)
 
 
 def _needed_of_siblings(tally: Tally, pair: list[int], gaps: Array, n_known: int) -> float:

@@ -13,8 +13,10 @@ from pyro_mmlda.online.apartness import nearest_rival
 from pyro_mmlda.online.moments import padded
 from pyro_mmlda.online.tally import Rows, Tally
 
-_ALARM = 6.0
-"""The nats of evidence at which a category is founded."""
+_ALARM = 1.0
+"""The nats of evidence that found a category, beyond the logarithm of the rows so far."""
+_DISTRUST = 1.0
+"""The nats of evidence at which a row counts for half in a known category."""
 _SHIFT = 1.5
 """How many deviations further than known rows those of a new category are taken to lie."""
 _MOST_ODDNESS = 6.0
@@ -60,19 +62,21 @@ class Sorting:
     def grow(self, cap: int) -> bool:
         """Found the categories that the rows call for, and say whether `cap` allowed them all."""
         heard = np.zeros(len(self.rows), bool)
+        # As in a Chinese restaurant process, the odds of a new category fall as rows add up.
+        needed = _ALARM + np.log(self.known.sizes.sum() + len(self.rows))
         while True:
             evidence, begun = self._evidence(), self.known.suspicion * (not heard.any())
             sums = _cumulative(np.where(heard, evidence.clip(max=0), evidence), begun)
-            if sums.max() <= _ALARM or self.size >= cap:
+            if sums.max() <= needed or self.size >= cap:
                 break
-            last = int((sums > _ALARM).argmax())
+            last = int((sums > needed).argmax())
             run = np.arange(np.flatnonzero(sums[:last] == 0).max(initial=-1) + 1, last + 1)
             heard[run], self.alarm = True, float(sums[last])
             self._found(run[evidence[run] > 0])
         if self.known.moments:
             self._split(cap)
             self._merge()
-        has_room = bool(sums.max() <= _ALARM)
+        has_room = bool(sums.max() <= needed)
         self.suspicions = sums * has_room
         return has_room
 
@@ -81,7 +85,7 @@ class Sorting:
         members = self.members()
         if self.suspicions is None:
             return self.known.joined(self.rows, members)
-        trust = 1 / (1 + np.expm1(self.suspicions) * np.exp(-_ALARM / 2))
+        trust = 1 / (1 + np.expm1(self.suspicions) * np.exp(-_DISTRUST))
         trust[self.pinned | (self.chosen >= len(self.known))] = 1
         weights = trust * (self._others() >= 1) * ~self.pinned
         tally = self.known.joined(self.rows, members * trust[:, None])

@@ -17,6 +17,8 @@ _MARGIN = 20.0
 """In logits, by which a category's mean row prefers it to a typical other one."""
 _LINK_ROWS = 0.5
 """So many imaginary rows of each category have their children's categories at random."""
+_STRAY_SHARE = 0.03
+"""So many rows have a child's category at random, and call for no category of their own."""
 _NEAR = 0.02
 """Distances below this share of the whole spread are all alike."""
 _USUAL_DEVIATION, _DEVIATION_ROWS = 0.15, 2.0
@@ -185,7 +187,7 @@ class Tally:
             chance = alike / (left_out.sum(1, keepdims=True) + _LINK_ROWS)
             likelihood = (together.clip(min=0) + _LINK_ROWS * chance) / (left_out + _LINK_ROWS)
             logits += np.log(likelihood) * has
-            surprise -= np.log(likelihood * x.shape[1]) * has
+            surprise -= np.log(likelihood * x.shape[1] + _STRAY_SHARE) * has
         return Verdict(logits, excess, surprise)
 
     def oddness(self, rows: Rows, excess: Array) -> Array:
