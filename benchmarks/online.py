@@ -1,4 +1,4 @@
-"""`partial_fit`: classes that arrive one after another, words that are taught, and a step's time."""
+"""`partial_fit`: classes that arrive in turn, words that are taught, and a step's time."""
 
 import copy
 import subprocess
@@ -17,7 +17,7 @@ STREAMS = {
     "uci_mfeat": "digit",
     "house9": "topic",
 }
-"""The label by which each set's rows arrive. The house's is the activity, with all four concepts."""
+"""The label by which each set's rows arrive. The house's is its activity."""
 RELEASED_FIT = """
 import time
 from pyro_mmlda import DeepMMLDA

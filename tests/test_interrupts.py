@@ -49,7 +49,8 @@ def test_during_the_start(press, make, planted, tmp_path):
     assert matched_accuracy(planted.labels["topic"], fit.predict(planted.X)) > 0.9
     fit.save(tmp_path / "model")
     if hasattr(fit, "partial_fit"):
-        assert fit.partial_fit(planted.X).history_["step"].max() == 31
+        before = fit.components_["m0"]
+        assert not np.allclose(fit.partial_fit(planted.X).components_["m0"], before)
 
 
 def test_after_training(press, make, planted):

@@ -105,6 +105,15 @@ def test_a_word_taught_three_times_is_understood_and_said(way, tmp_path):
         fit.predict({"word": saying("pen")})
 
 
+def test_another_name_for_a_known_class_adds_no_category():
+    X, truth = things(0, 1, each=30)
+    fit = robot("auto").fit(X | {"word": 3 * pd.get_dummies(truth).add_prefix("name")})
+    for seed in range(1, 9):
+        fit.partial_fit(things(0, each=1, seed=seed)[0] | {"word": 3 * saying("mug")})
+    assert fit.n_topics_ == 2
+    assert fit.predict({"word": saying("mug")}) == fit.predict({"word": saying("name0")})
+
+
 def test_an_awaited_modality_is_announced_and_may_be_real():
     X, truth = things(0, 1, 2)
     with pytest.warns(UserWarning, match=r"No row has the modalities \['place'\]"):
@@ -118,7 +127,7 @@ def test_gradient_steps_take_new_columns_and_refuse_the_rest():
     X = pd.DataFrame(things(0, 1)[0]["look"]).add_prefix("w")
     fit = DeepMMLDA({"c": Concept(2, ["a", "b"])}, likelihoods="product", **OPTIONS)
     fit.partial_fit({"a": X}).partial_fit({"a": X.assign(new=20)})
-    assert fit.components_["a"][:, -1].min() > 0.02
+    np.testing.assert_array_equal(fit.transform({"a": X}), fit.transform({"a": X.assign(new=0)}))
     assert len(fit.history_) == len(fit.partial_fit({"a": X}).history_)
     with pytest.raises(ValueError, match="'b' was not in the first fit"):
         fit.partial_fit({"a": X, "b": X})

@@ -82,9 +82,9 @@ class Absorber:
         new = copy.deepcopy(old) if sizes == structure.sizes else with_sizes(old, self.blank, sizes)
         for concept in (concept for concept in structure.members if is_mixed(new, concept)):
             # A row stays a mixture of the known parts, unless it has founded another.
-            known = members[concept][:, : structure.sizes[concept]]
+            parts = members[concept][:, : structure.sizes[concept]]
             free = ~labels[concept].labelled if concept in labels else slice(None)
-            known[free] = (theta[concept] * known.sum(1, keepdims=True))[free]
+            parts[free] = (theta[concept] * parts.sum(1, keepdims=True))[free]
         assert new.memory is not None
         amounts, on_cpu = dict(new.memory.amounts), batch.to(CPU)
         for name in batch.values:
@@ -136,15 +136,17 @@ def _update_decoder(
     return behind
 
 
-def _update_encoders(old: AmortizedEngine, engine: AmortizedEngine, concept: str, before: Tally, after: Tally) -> None:
-    structure = engine.model.structure
-    engine.model.nodes[concept].expect(torch.from_numpy(after.sizes))
+def _update_encoders(
+    old: AmortizedEngine, new: AmortizedEngine, concept: str, before: Tally, after: Tally
+) -> None:
+    structure = new.model.structure
+    new.model.nodes[concept].expect(torch.from_numpy(after.sizes))
     for name in structure.members[concept]:
-        encoder, own = engine.guide.encoders[name], structure.category_slice(concept, name)
+        encoder, own = new.guide.encoders[name], structure.category_slice(concept, name)
         if isinstance(encoder, NormalEncoder):
             continue
         # An encoder of real values divides them by the root of their number.
-        unit = 1 if engine.schema.kinds[name] == "tokens" else math.sqrt(structure.widths[name])
+        unit = 1 if new.schema.kinds[name] == "tokens" else math.sqrt(structure.widths[name])
         kept = before.moments[name].sizes.sum() / (after.moments[name].sizes.sum() + TINY)
         kept *= not is_mixed(old, concept)  # An encoder of parts has nothing to hand on.
         votes = zip(before.votes(name), after.votes(name), (unit, 1), strict=True)

@@ -26,6 +26,8 @@ from pyro_mmlda.start.views import standard_units
 
 Blank: TypeAlias = Callable[[Schema, Structure, Concentrations, dict[str, Any]], AmortizedEngine]
 
+_BY_NAME = "model.likelihoods", "model.nodes", "guide.encoders", "guide.parts", "guide.parents"
+"""Their modules are matched by name, since a new modality may shift their places."""
 _CLASSES_AFTER_ALL = {
     "kind": Choice("classes", "Later rows were of a class of their own."),
     "guide": Choice("held", "It follows the classes' means."),
@@ -36,7 +38,8 @@ _CLASSES_AFTER_ALL = {
 def add_columns(engine: AmortizedEngine, name: str, width: int, tokens: Tensor) -> None:
     """In place, as if they had always been 0. `tokens` are those behind each category."""
     model = engine.model
-    decoder, encoder = model.likelihoods[name], engine.guide.encoders[name]
+    decoder: Any = model.likelihoods[name]
+    encoder = engine.guide.encoders[name]
     is_own = type(decoder) not in (Mixture, Product) or engine.has_own_encoder(name)
     if is_own or decoder.content_effects or engine.guide.follows:
         raise ValueError(
@@ -129,7 +132,7 @@ def with_sizes(old: AmortizedEngine, blank: Blank, sizes: Mapping[str, int]) -> 
 def _inheriting(new: AmortizedEngine, old: AmortizedEngine) -> AmortizedEngine:
     """A blank engine, given each of the old one's tensors whose shape is unchanged."""
     new.to(old.model.origin.device).eval()
-    for kind in "model.likelihoods model.nodes guide.encoders guide.parts guide.parents".split():
+    for kind in _BY_NAME:
         modules: Any = old.get_submodule(kind), new.get_submodule(kind)
         for name, module in modules[0].items():
             if type(modules[1].get(name)) is type(module):

@@ -11,10 +11,12 @@ from pyro_mmlda.online.tally import Tally
 
 _LEAST_SEPARATION = 0.25
 """Beside that of two typical categories."""
-_MOST_SURPLUS = 0.15
+_MOST_SURPLUS = 0.2
 """By so much of that distance, one class may be more spread out than the known ones are."""
+_SPREADS_VARY = 0.03
+"""And by so much of their own spread, which counts where categories explain little."""
 _LEAST_DEMAND = 0.3
-_FAIR_SIZE = 0.3
+_FAIR_SIZE = 0.5
 """Beside a known category's. The smaller a cluster within a class, the further out it lies."""
 
 
@@ -28,7 +30,7 @@ def nearest_rival(tally: Tally, category: int, chosen: Array, n_known: int) -> t
     gaps = np.where(tally.sizes > 0, tally.separations(category), np.inf)
     gaps[category] = np.inf
     needed = np.full(len(gaps), _LEAST_SEPARATION * tally.between)
-    new = np.delete(np.arange(n_known, len(gaps)), category - n_known)
+    new = [other for other in range(n_known, len(gaps)) if other != category]
     if siblings := [other for other in new if _are_interleaved(chosen, category, other)]:
         sibling = min(siblings, key=gaps.__getitem__)
         needed[sibling] = _needed_of_siblings(tally, [category, sibling], gaps, n_known)
@@ -50,7 +52,8 @@ def _needed_of_siblings(tally: Tally, pair: list[int], gaps: Array, n_known: int
     # The distances and the spread of their union follow from those of each.
     from_rest = np.delete(shares @ [gaps, tally.separations(pair[1])] - between, pair).min()
     usual_spread = np.average(tally.spreads[:n_known], weights=known)
-    surplus = (shares @ tally.spreads[pair] + between - usual_spread) / tally.between
-    demand = np.clip(2 - surplus / _MOST_SURPLUS, _LEAST_DEMAND, 1)
-    smallness = max(1, _FAIR_SIZE * known.mean() / sizes.min())
+    allowed = _MOST_SURPLUS * tally.between + _SPREADS_VARY * tally.within
+    surplus = (shares @ tally.spreads[pair] + between - usual_spread) / allowed
+    demand = np.clip(2 - surplus, _LEAST_DEMAND, 1)
+    smallness = max(1, _FAIR_SIZE * known.mean() / sizes.min()) ** 2
     return demand * smallness * max(from_rest, _LEAST_SEPARATION * tally.between)

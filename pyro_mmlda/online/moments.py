@@ -79,7 +79,7 @@ class Moments:
 
     @classmethod
     def empty(cls, size: int, width: int) -> "Moments":
-        return cls(*map(np.zeros, [size, size, (size, width), (size, width), width]))
+        return cls(*map(np.zeros, [(size,), (size,), (size, width), (size, width), (width,)]))
 
     def joined(self, points: Points, members: Array) -> "Moments":
         """With these rows, weighted by (rows, categories) `members`, which may add categories."""

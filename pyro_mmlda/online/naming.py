@@ -17,7 +17,7 @@ def place_labelled(
     """
     size = logits.shape[1]
     record = record.grown(size, labels.values)
-    chosen, is_free = np.full(len(logits), UNLABELLED), ~record.counts.any(1)
+    chosen, is_free = np.full(len(logits), UNLABELLED), record.counts.sum(1) == 0
     for code in np.unique(labels.codes[labels.labelled]):
         rows, own = labels.codes == code, record.owners() == code
         own = own if own.any() else record.counts[:, code] > 0

@@ -59,6 +59,9 @@ class Prototypes:
         self.length = moments.tokens.sum() / n_rows
         self.pointlike = self.length / (self.length + _FEW_TOKENS) if are_counts else 1.0
         """How far a row is a point near its category's mean, and not just a few words."""
+        n_distinct = moments.presence.sum() / n_rows
+        self.breadth = n_distinct / (n_distinct + _FEW_TOKENS) if are_counts else 1.0
+        """The same by a row's distinct words, since one word may be repeated at any length."""
 
     def distances(self, points: Points, own: Array) -> Distances:
         """From each row to each category.

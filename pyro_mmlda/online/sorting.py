@@ -19,7 +19,6 @@ _DISTRUST = 1.0
 """The nats of evidence at which a row counts for half in a known category."""
 _SHIFT = 1.5
 """How many deviations further than known rows those of a new category are taken to lie."""
-_MOST_ODDNESS = 6.0
 _DRIFT = 0.25
 """How far a new category is taken to lie from a known one, beside two typical ones."""
 _SETTLED_ROWS = 4.0
@@ -130,7 +129,7 @@ class Sorting:
         if self.known.moments:
             others, draft = self._others(), self.draft
             oddness = draft.oddness(self.rows, self._at_chosen(self.verdict.excess))
-            oddness = (oddness * np.sqrt(others / (others + _SETTLED_ROWS))).clip(max=_MOST_ODDNESS)
+            oddness *= np.sqrt(others / (others + _SETTLED_ROWS))
             self.echoes = self._echoes()
             by_drift = draft.drift.evidence(self.echoes, _DRIFT * draft.between / draft.within)
             # A new category shows in one way or the other, at even odds.

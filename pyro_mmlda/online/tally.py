@@ -19,6 +19,7 @@ _LINK_ROWS = 0.5
 """So many imaginary rows of each category have their children's categories at random."""
 _STRAY_SHARE = 0.03
 """So many rows have a child's category at random, and call for no category of their own."""
+_MOST_ODDNESS = 6.0
 _NEAR = 0.02
 """Distances below this share of the whole spread are all alike."""
 _USUAL_DEVIATION, _DEVIATION_ROWS = 0.15, 2.0
@@ -144,6 +145,12 @@ class Tally:
         return self.says * [x.pointlike * x.moments.sizes.any() for x in self.prototypes.values()]
 
     @cached_property
+    def doubting_shares(self) -> Array:
+        """The same, for whether a row is of a new category. A new name alone does not show that."""
+        weights = self.shares * [x.breadth for x in self.prototypes.values()]
+        return weights * self.shares.sum() / (weights.sum() + TINY)
+
+    @cached_property
     def within(self) -> float:
         """The distance of a typical row from its category's mean."""
         return self.shares @ [x.within for x in self.prototypes.values()] + TINY
@@ -181,7 +188,7 @@ class Tally:
             found[:, -1] -= doubt[:, -1]
             logits -= _MARGIN * self.shares[number] / self.between * found * seen
         for child, x in rows.below.items():
-            counts, has = padded(self.links[child], len(self), x.shape[1]), x.any(1)[:, None]
+            counts, has = padded(self.links[child], len(self), x.shape[1]), x.sum(1, keepdims=True)
             together, left_out = x @ counts.T - own * has, counts.sum(1) - own * has
             alike = together.sum(1, keepdims=True).clip(min=0) + _LINK_ROWS / x.shape[1]
             chance = alike / (left_out.sum(1, keepdims=True) + _LINK_ROWS)
@@ -192,8 +199,6 @@ class Tally:
 
     def oddness(self, rows: Rows, excess: Array) -> Array:
         """From (rows, modalities) `excess`, in deviations of the known rows' that are as long."""
-        if not self.moments:
-            return np.zeros(len(rows))
         seen, _, lengths = self._traits(rows, excess).transpose(1, 0, 2)
         own = np.einsum("ambm->abm", self.habits)
         n_rows = own[0, 0] + _DEVIATION_ROWS
@@ -202,14 +207,17 @@ class Tally:
         scatter = np.einsum("am,ambn,bn->mn", mix, self.habits, mix)
         scatter += _DEVIATION_ROWS * _USUAL_DEVIATION**2 * np.eye(len(means))
         covariance = scatter / np.sqrt(np.outer(n_rows, n_rows))
-        weights = seen * self.shares / np.sqrt(covariance.diagonal())
-        deviations = np.sqrt(((weights @ covariance) * weights).sum(1))
-        return (weights * (excess - means - slopes * lengths)).sum(1) / (deviations + TINY)
+        scales, weights = np.sqrt(covariance.diagonal()), seen * self.doubting_shares
+        each = ((excess - means - slopes * lengths) / scales).clip(-_MOST_ODDNESS, _MOST_ODDNESS)
+        variances = ((weights / scales) @ covariance * weights / scales).sum(1)
+        return (weights * each).sum(1) / (np.sqrt(variances.clip(min=0)) + TINY)
 
     def misses(self, rows: Rows, members: Array) -> Misses:
         """Over all modalities, in units of the spread within a category."""
         products, along = np.zeros((len(rows), len(rows))), np.zeros(len(rows))
-        for share, (name, prototypes) in zip(self.shares, self.prototypes.items(), strict=True):
+        for share, (name, prototypes) in zip(
+            self.doubting_shares, self.prototypes.items(), strict=True
+        ):
             found = prototypes.misses(rows.points[name], members, self.drift.directions[name])
             products += share / self.within * found.products
             along += share / self.within * found.along
