@@ -37,6 +37,13 @@ def test_a_rows_length_does_not_make_it_new(fit, n_tokens):
     assert (new > 0.95).mean() > 0.8
 
 
+def test_a_few_fractional_counts_do_not_hide_the_lengths(deep):
+    x = rows_of(KNOWN).matrices["a"].astype(float)
+    x[0] /= 3
+    short = rows_of(KNOWN, 8, 1).matrices["a"]
+    assert (deep(4).fit(x).novelty(short) > 0.95).mean() < 0.09
+
+
 def test_scaling_a_row_up_changes_nothing(fit):
     x = rows_of(KNOWN[:20], seed=1).matrices["a"]
     np.testing.assert_allclose(fit.novelty({"a": 100 * x}), fit.novelty({"a": x}), atol=1e-4)

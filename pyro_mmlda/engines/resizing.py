@@ -13,7 +13,7 @@ from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import TOPICS, Structure
 from pyro_mmlda.engines.amortized import AmortizedEngine
-from pyro_mmlda.engines.remembering import blank_memory, has_closed_form
+from pyro_mmlda.engines.remembering import blank_memory, has_closed_form, is_mixed
 from pyro_mmlda.engines.sizing import fresh_slots
 from pyro_mmlda.guides.encoders import CountEncoder, NormalEncoder
 from pyro_mmlda.guides.evidence import HeldEvidence
@@ -26,12 +26,20 @@ from pyro_mmlda.start.views import standard_units
 
 Blank: TypeAlias = Callable[[Schema, Structure, Concentrations, dict[str, Any]], AmortizedEngine]
 
+_BY_NAME = "model.likelihoods", "model.nodes", "guide.encoders", "guide.parts", "guide.parents"
+"""Their modules are matched by name, since a new modality may shift their places."""
+_CLASSES_AFTER_ALL = {
+    "kind": Choice("classes", "Later rows were of a class of their own."),
+    "guide": Choice("held", "It follows the classes' means."),
+}
+
 
 @torch.no_grad()
 def add_columns(engine: AmortizedEngine, name: str, width: int, tokens: Tensor) -> None:
     """In place, as if they had always been 0. `tokens` are those behind each category."""
     model = engine.model
-    decoder, encoder = model.likelihoods[name], engine.guide.encoders[name]
+    decoder: Any = model.likelihoods[name]
+    encoder = engine.guide.encoders[name]
     is_own = type(decoder) not in (Mixture, Product) or engine.has_own_encoder(name)
     if is_own or decoder.content_effects or engine.guide.follows:
         raise ValueError(
@@ -93,10 +101,18 @@ def with_modalities(
 
 @torch.no_grad()
 def with_sizes(old: AmortizedEngine, blank: Blank, sizes: Mapping[str, int]) -> AmortizedEngine:
-    """With further categories and topics, which as yet say nothing. Links are left unset."""
+    """With further categories and topics, which as yet say nothing. Links are left unset.
+
+    A concept that grows becomes one of classes, unless it states that it has parts.
+    """
     before, facts = old.model.structure, old.facts
     n_categories = {concept: sizes[concept] for concept in before.n_categories}
     structure = replace(before, n_categories=n_categories, n_topics=sizes.get(TOPICS))
+    for concept in (c for c in n_categories if sizes[c] > before.sizes[c] and is_mixed(old, c)):
+        if concept not in structure.kinds:
+            # A few rows of a few classes easily pass for mixtures.
+            choices = facts["start"][concept] | _CLASSES_AFTER_ALL
+            facts = facts | {"start": facts["start"] | {concept: choices}}
     if structure.n_topics != before.n_topics:
         facts = facts | fresh_slots(sizes[TOPICS])
     new = _inheriting(blank(old.schema, structure, old.model.priors, dict(facts)), old)
@@ -116,16 +132,11 @@ def with_sizes(old: AmortizedEngine, blank: Blank, sizes: Mapping[str, int]) -> 
 def _inheriting(new: AmortizedEngine, old: AmortizedEngine) -> AmortizedEngine:
     """A blank engine, given each of the old one's tensors whose shape is unchanged."""
     new.to(old.model.origin.device).eval()
-    for kind in [
-        "model.likelihoods",
-        "model.nodes",
-        "guide.encoders",
-        "guide.parts",
-        "guide.parents",
-    ]:
+    for kind in _BY_NAME:
         modules: Any = old.get_submodule(kind), new.get_submodule(kind)
         for name, module in modules[0].items():
-            _copy_alike(module, modules[1][name])
+            if type(modules[1].get(name)) is type(module):
+                _copy_alike(module, modules[1][name])
     for concept, evidence in old.guide.concepts.items():
         held = new.guide.concepts[concept]
         assert isinstance(held, HeldEvidence) and isinstance(evidence, HeldEvidence)

@@ -42,14 +42,14 @@ class CountFeatures:
 
     stress: Array
     longest: float
-    """The most tokens that rows are known to have, or 0 if the values are not whole counts."""
+    """The most tokens that rows are known to have, or 0 if the values are proportions or the like."""
 
     @classmethod
     def of(cls, x: Matrix) -> Self:
         x = sparse.csr_array(x)
         stress = rarity_stress(np.bincount(x.indices, minlength=x.shape[1]), x.shape[0])
-        are_whole = not (x.data % 1).any()
-        return cls(stress, are_whole * float(np.quantile(x.sum(1), 0.99)))
+        are_counts = (x.data[x.data > 0] >= 1).sum() > (x.data > 0).sum() / 2
+        return cls(stress, are_counts * float(np.quantile(x.sum(1), 0.99)))
 
     def widened(self, width: int) -> Self:
         """A new feature is as rare as any."""
@@ -86,7 +86,8 @@ class CountFeatures:
             return matrix
         x = sparse.csr_array(matrix, dtype=float, copy=True)
         shares = np.repeat(x.sum(1).clip(1) ** -cuts, np.diff(x.indptr))
-        x.data = rng.binomial(x.data.round().astype(int), shares)
+        tokens = np.ceil(x.data).astype(int)
+        x.data *= rng.binomial(tokens, shares) / tokens.clip(1)
         return x
 
 

@@ -1,6 +1,7 @@
 """How near a row is to each category of one modality."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,9 +18,18 @@ _SPREAD_ROWS = 3.0
 """A category's spread is shrunk towards the pooled one by so many imaginary rows."""
 _FEW_TOKENS = 10.0
 """With so many, a row is as much a few separate words as it is a point."""
-_POWER = 2
 _UNKNOWN_BETWEEN = 0.25
 """The share of the spread that categories are taken to explain while there is only one."""
+
+
+class Distances(NamedTuple):
+    """Each is (rows, categories)."""
+
+    found: Array
+    usual: Array
+    """That which the row would have if it were of the category."""
+    doubt: Array
+    """The part of that which is due to the error of the category's mean."""
 
 
 class Prototypes:
@@ -49,9 +59,12 @@ class Prototypes:
         self.length = moments.tokens.sum() / n_rows
         self.pointlike = self.length / (self.length + _FEW_TOKENS) if are_counts else 1.0
         """How far a row is a point near its category's mean, and not just a few words."""
+        n_distinct = moments.presence.sum() / n_rows
+        self.breadth = n_distinct / (n_distinct + _FEW_TOKENS) if are_counts else 1.0
+        """The same by a row's distinct words, since one word may be repeated at any length."""
 
-    def distances(self, points: Points, own: Array) -> tuple[Array, Array]:
-        """(rows, categories): each row's distance, and what a row of that category would have.
+    def distances(self, points: Points, own: Array) -> Distances:
+        """From each row to each category.
 
         `own` is 1 where the moments hold the row, which is then left out.
         """
@@ -82,9 +95,9 @@ class Prototypes:
         doubt = np.where(others > 1e-6, belief * self.within / others.clip(min=TINY), self.between)
         # Where categories explain little, a row that is far from the centre is as far from each.
         usual_radii = self.spreads + (self.norms - self.within / sizes.clip(min=1)).clip(min=0)
-        aloofness = (self.within / (self.within + self.between)) ** _POWER
+        aloofness = (self.within / (self.within + self.between)) ** 2
         usual = self.spreads + doubt + aloofness * (radii * whole - usual_radii)
-        return found.clip(min=0) * whole, usual.clip(min=0)
+        return Distances(found.clip(min=0) * whole, usual.clip(min=0), doubt)
 
     def misses(self, points: Points, members: Array, direction: Array) -> Misses:
         """The residuals of rows about the means of their one-hot (rows, categories) `members`."""
@@ -112,11 +125,11 @@ class Prototypes:
         scale = (1 - self.pointlike) * np.sqrt(self.length)
         return scale * (np.log(ratios) * (self.centre > 0)).T
 
-    def separation(self, first: int, others: Array) -> Array:
-        """The distance from one category's true mean to some others', without their noise."""
-        gaps = (self.offsets[others] - self.offsets[first]) ** 2 @ self.metric
+    def separations(self, first: int) -> Array:
+        """The distance from one category's true mean to each one's, without their noise."""
+        gaps = (self.offsets - self.offsets[first]) ** 2 @ self.metric
         noise = self.spreads / self.moments.sizes.clip(min=TINY)
-        return (gaps - noise[others] - noise[first]).clip(min=0)
+        return (gaps - noise - noise[first]).clip(min=0)
 
     def _belief(self, sizes: Array, norms: Array) -> Array:
         """The share of a mean's offset from the centre that is not noise."""
