@@ -157,3 +157,15 @@ def test_moments_in_steps_are_those_of_all_rows():
         moments = moments.joined(points[rows], members[rows])
     np.testing.assert_allclose(moments.means[1], x[1::2].mean(0))
     np.testing.assert_allclose(moments.scatters[0], 15 * x[::2].var(0))
+
+
+def test_a_new_label_names_the_category_that_its_row_is_already_in():
+    X, truth = things(0, 1, 2)
+    fit = robot("auto").partial_fit(X)
+    fit.partial_fit(things(2, each=1)[0], labels=["book"])
+    assert fit.n_topics_ == 3
+    assert (
+        fit.label_counts_[next(iter(fit.n_categories_))].names()[fit.predict(X)[truth == 2][0]]
+        == "book"
+    )
+    assert fit.partial_fit(things(3, each=1)[0], labels=["pen"]).n_topics_ == 4

@@ -66,7 +66,7 @@ print(robot.predict_modality(observe([0, 3]), "word").round(2))
 # %% [markdown]
 # ## Choosing a sense, and imagining one
 #
-# A look settles what a cup is. It leaves a ball and a rattle open, and then a shake tells the most.
+# After a look, little is left to learn of a cup. A ball may be a rattle, and a shake tells the most.
 # `sample` draws what the other senses might give.
 
 # %%

@@ -101,7 +101,7 @@ class Absorber:
     def _place_labelled(self, concept: str, sorting: Sorting, labels: LabelCodes) -> None:
         record = self.label_counts.get(concept, LabelCounts.empty())
         room = self._cap(concept) if concept in self.engine.model.structure.automatic else 0
-        chosen = place_labelled(concept, record, labels, sorting.logits(), room)
+        chosen = place_labelled(concept, record, labels, sorting.logits(), sorting.homes(), room)
         sorting.place(chosen)
         self.label_counts[concept] = record.grown(sorting.size).added(chosen, labels)
 

@@ -13,7 +13,7 @@ _LEAST_DISTANCE = 0.02
 """As a share of a typical squared length. Known rows may repeat exactly, as a word does."""
 _DAMPING = 0.25
 """A row near the mean of all rows is fairly near every category, and yet may be of none."""
-_LEAST_SPREAD = 0.02
+_LEAST_SPREAD = 0.002
 FAR = 1e20
 
 
@@ -82,7 +82,10 @@ class Trend:
         x = np.log(lengths)
         degree = min(4, len(np.unique(lengths)) - 1, len(x) // 20)
         means = polyfit(x, log_distances, degree)
-        spreads = polyfit(x, abs(log_distances - polyval(x, means)), degree)
+        # Only the far side matters, and short rows reach much further on the near side.
+        gaps = log_distances - polyval(x, means)
+        far = gaps >= np.median(gaps)
+        spreads = polyfit(x[far], gaps[far], min(degree, len(np.unique(x[far])) - 1))
         usual = max(_LEAST_SPREAD, float(polyval(np.log(usual_length), spreads)))
         return cls(means, spreads, usual)
 

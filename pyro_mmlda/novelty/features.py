@@ -42,13 +42,13 @@ class CountFeatures:
 
     stress: Array
     longest: float
-    """The most tokens that rows are known to have, or 0 if the values are proportions or the like."""
+    """The most tokens that rows are known to have, or 0 if the values are not counts."""
 
     @classmethod
     def of(cls, x: Matrix) -> Self:
         x = sparse.csr_array(x)
         stress = rarity_stress(np.bincount(x.indices, minlength=x.shape[1]), x.shape[0])
-        are_counts = (x.data[x.data > 0] >= 1).sum() > (x.data > 0).sum() / 2
+        are_counts = (x.data % 1 > 0).sum() < (x.data > 0).sum() / 2
         return cls(stress, are_counts * float(np.quantile(x.sum(1), 0.99)))
 
     def widened(self, width: int) -> Self:

@@ -23,6 +23,7 @@ _DRIFT = 0.25
 """How far a new category is taken to lie from a known one, beside two typical ones."""
 _SETTLED_ROWS = 4.0
 """With so many rows, a category's own spread is half known."""
+_USUAL_ODDNESS = 3.0
 _PASSES = 4
 _NOWHERE = -1
 
@@ -50,6 +51,13 @@ class Sorting:
 
     def logits(self) -> Array:
         return self.verdict.logits + padded(self.hints, len(self.rows), self.size)
+
+    def homes(self) -> Array:
+        """Each row's category if it is a usual row there, and otherwise a negative number."""
+        if not self.known.moments:
+            return self.chosen
+        oddness = self.draft.oddness(self.rows, self._at_chosen(self.verdict.excess))
+        return np.where(oddness < _USUAL_ODDNESS, self.chosen, _NOWHERE)
 
     def place(self, categories: Array) -> None:
         """Hold rows in these categories, which may be new. A negative one leaves its row free."""
