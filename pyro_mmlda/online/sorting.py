@@ -10,7 +10,7 @@ import numpy as np
 
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.online.apartness import nearest_rival
-from pyro_mmlda.online.moments import padded
+from pyro_mmlda.online.moments import TINY, padded
 from pyro_mmlda.online.tally import Rows, Tally
 
 _ALARM = 1.0
@@ -21,8 +21,10 @@ _SHIFT = 1.5
 """How many deviations further than known rows those of a new category are taken to lie."""
 _DRIFT = 0.25
 """How far a new category is taken to lie from a known one, beside two typical ones."""
-_SETTLED_ROWS = 4.0
+_SETTLED_ROWS = 2.0
 """With so many rows, a category's own spread is half known."""
+_MATURE_SHARE = 0.3
+"""Of the rows of a typical row's category."""
 _PASSES = 4
 _NOWHERE = -1
 
@@ -84,7 +86,8 @@ class Sorting:
         members = self.members()
         if self.suspicions is None:
             return self.known.joined(self.rows, members)
-        trust = 1 / (1 + np.expm1(self.suspicions) * np.exp(-_DISTRUST))
+        distrust = 1 - 1 / (1 + np.expm1(self.suspicions) * np.exp(-_DISTRUST))
+        trust = 1 - distrust * self._maturity()
         trust[self.pinned | (self.chosen >= len(self.known))] = 1
         weights = trust * (self._others() >= 1) * ~self.pinned
         tally = self.known.joined(self.rows, members * trust[:, None])
@@ -119,6 +122,11 @@ class Sorting:
         others = self.draft.sizes[self.chosen] - (self.chosen >= len(self.known))
         return others.clip(min=0) * self.rows.present
 
+    def _maturity(self) -> Array:
+        """Each row's category's, up to 1. One far smaller than the rest has yet to settle."""
+        sizes = self.known.sizes
+        return (self._others() * sizes.sum() / (_MATURE_SHARE * sizes @ sizes + TINY)).clip(max=1)
+
     def _at_chosen(self, values: Array) -> Array:
         return values[np.arange(len(values)), self.chosen]
 
@@ -134,6 +142,7 @@ class Sorting:
             by_drift = draft.drift.evidence(self.echoes, _DRIFT * draft.between / draft.within)
             # A new category shows in one way or the other, at even odds.
             evidence += np.logaddexp(_SHIFT * (oddness - _SHIFT / 2), by_drift) - np.log(2)
+            evidence = np.minimum(evidence, evidence * self._maturity())
         return evidence * (self.rows.present & ~self.pinned)
 
     def _echoes(self) -> Array:
