@@ -214,6 +214,9 @@ def test_wide_sparse_input_is_never_made_dense(make):
     counts = sparse.random_array((2000, 20_000), density=5e-4, format="csr", rng=0)
     counts.data[:] = 1
     estimator = make(3)
+    # The profiler is slow, and two steps take all the memory that more would.
+    brief = {"training__max_epochs": 2, "sampling__warmup": 1, "sampling__draws": 1}
+    estimator.set_params(**{key: x for key, x in brief.items() if key in estimator.get_params()})
     estimator.fit(counts[:50])
     with torch.profiler.profile(profile_memory=True) as profile:
         tracemalloc.start()

@@ -9,8 +9,9 @@ from scipy import sparse
 import pyro_mmlda as pm
 from pyro_mmlda.data import epochs
 from pyro_mmlda.datasets import make_planted
+from pyro_mmlda.engines import amortized
 from pyro_mmlda.estimators.aligned import AlignedMMLDA
-from pyro_mmlda.posterior import guide_draws, information, row_chains
+from pyro_mmlda.posterior import guide_draws, information, laplace, row_chains
 
 planted = make_planted(60, 3, 3, n_features=120)
 X = {name: x.to_numpy(float, copy=True) for name, x in planted.X.items()}
@@ -23,6 +24,7 @@ of_cca = options | {"training": pm.Training(2, batch_size=30, early_stopping=Fal
 encoders = {"m1": torch.nn.Linear(40, 4)}
 likelihoods = {"m1": "product", "m2": "gaussian"}
 row_chains._WARMUP, information._LEAST_ROWS, guide_draws._PARETO_DRAWS = 1, 50, 16
+laplace._MOST_STEPS, information._N_DRAWS, amortized._N_DRAWS = 2, 2, 4
 epochs._MAX_KEPT_ENTRIES["pretend"] = epochs._MAX_KEPT_ENTRIES["cpu"]
 
 
@@ -30,14 +32,14 @@ def of_topics(fit):
     theta = fit.transform(data)
     yield from (theta, fit.predict_modality(data, "m0"), fit.inverse_transform(theta, "m0", None))
     yield from (fit.components_["m0"], *fit.links_.values(), fit.sample(3)["m0"])
-    lacking = few.select(["m1"])
-    yield from (fit.novelty(few), fit.information_gain(lacking), fit.sample(given=lacking)["m0"])
     yield fit.partial_fit(few).transform(data)
 
 
 def of_posteriors(fit):
     yield from (fit.score(few), fit.perplexity(few), fit.pareto_k(few))
-    yield fit.to_arviz(few, n_draws=3).posterior["theta"]
+    lacking = few.select(["m1"])
+    yield from (fit.novelty(few), fit.information_gain(lacking), fit.sample(given=lacking)["m0"])
+    yield fit.to_arviz(few, n_draws=2).posterior["theta"]
     sampled = fit.nuts(few[:1], pm.Sampling(chains=1, warmup=2, draws=2))
     yield sampled.posterior["theta"].sum("topic")
 
