@@ -114,7 +114,7 @@ def test_a_topic_keeps_its_slot_and_the_optimiser_its_state(planted, tmp_path):
     loop.run_steps(epochs, 2, "after")
     state = dict(zip(loop.optimiser.parameters, loop.optimiser.state, strict=True))
     assert [state[p][2] for p in topics.links.offsets] == [5, 3, 5, 2]
-    sizing._note_slots(fit.modules_)
+    sizing.note_slots(fit.modules_)
     fit._hold(fit.modules_)
     fit.save(tmp_path / "model")
     np.testing.assert_array_equal(
