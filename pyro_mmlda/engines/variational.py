@@ -22,6 +22,7 @@ from pyro_mmlda.engines import stages
 from pyro_mmlda.engines.absorbing import Absorber
 from pyro_mmlda.engines.amortized import AmortizedEngine
 from pyro_mmlda.engines.base import Problem
+from pyro_mmlda.engines.labelled import fix_trust, holding_labelled
 from pyro_mmlda.engines.polishing import polish_parts
 from pyro_mmlda.engines.remembering import blank_memory, first_memory, has_closed_form
 from pyro_mmlda.engines.settings import Settings
@@ -29,14 +30,10 @@ from pyro_mmlda.engines.sizing import FixedSizes, GrowingSizes
 from pyro_mmlda.growth.controller import Growth
 from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.guides.encoders import (
-    CountEncoder,
     Encoder,
-    NormalEncoder,
-    RealEncoder,
     UserEncoder,
 )
 from pyro_mmlda.guides.unmixing import ShareEncoder
-from pyro_mmlda.kernels.normals import WIDEST_FULL
 from pyro_mmlda.models.categories import Categories
 from pyro_mmlda.models.deep import DeepModel
 from pyro_mmlda.models.effects import ContentEffects
@@ -102,7 +99,7 @@ class VariationalFitter:
         held_out = None if problem.validation is None else self._epochs(engine, problem.validation)
         n_steps = self.training.pretraining_steps
         n_steps = _PRETRAINING_STEPS * has_topics if n_steps is None else n_steps
-        with guide.holding(), stages.holding_parents(guide, start.labels):
+        with guide.holding(), holding_labelled(guide, start):
             loop.run_steps(epochs, n_steps, "pretraining")
             if has_topics:
                 members = stages.current_members(guide, start)
@@ -208,6 +205,7 @@ class VariationalFitter:
         stages.start_amounts(engine.guide, start)
         for concept in (concept for concept in observed if start.kind(concept) == "classes"):
             stages.start_classifier(engine.guide, concept, start)
+        fix_trust(engine.guide, start)
         for concept in dict.fromkeys(structure.parent_concepts.values()):
             stages.start_link(engine.guide, concept, start.members)
         engine.to(problem.rows.device).eval()
@@ -249,14 +247,10 @@ class VariationalFitter:
         if (modality := likelihood.modality) in self.encoders:
             module = copy.deepcopy(self.encoders[modality])
             return UserEncoder(modality, module, schema.shapes[modality], len(start.means))
-        if isinstance(likelihood, Gaussian) and schema.width(modality) <= WIDEST_FULL:
-            return NormalEncoder(modality, start)
-        if schema.kinds[modality] == "real":
-            return RealEncoder(modality, start)
         is_linear = type(likelihood) is Mixture and not likelihood.content_effects
         if is_linear and not start.are_classes and not is_shared:
             return ShareEncoder(modality, start)
-        return CountEncoder(modality, start)
+        return stages.voting_encoder(modality, schema, start, isinstance(likelihood, Gaussian))
 
     def _epochs(self, engine: AmortizedEngine, rows: Batcher) -> Epochs:
         # Each step also updates every parameter, which larger batches repay on large data.
