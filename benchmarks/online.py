@@ -126,7 +126,7 @@ def mode(values):
 
 
 def loop(options):
-    """milliseconds for `partial_fit` of one row of the 9-input house, early and 1,000 rows on"""
+    """milliseconds for one row of the 9-input house: partial_fit early and later, and its gains"""
     house, rows = make_smart_house(1546), []
     automatic = {c: Concept("auto", x.modalities) for c, x in house.concepts.items()}
     for fit in DeepMMLDA(house.concepts, house.n_topics), RSBMMLDA(automatic):
@@ -137,6 +137,10 @@ def loop(options):
                 fit.partial_fit({m: x[fit.n_rows_ : first] for m, x in house.X.items()})
             scenes = [{m: x[n : n + 1] for m, x in house.X.items()} for n in range(first, end)]
             row[when] = 1000 * np.median([timed(fit.partial_fit, x)[1] for x in scenes])
+        glances = [{"image": scene["image"]} for scene in scenes]
+        row["information_gain"] = 1000 * np.median(
+            [timed(fit.information_gain, x)[1] for x in glances]
+        )
         rows.append(row)
     table = pd.DataFrame(rows).set_index("model")
     if options.release:
