@@ -12,20 +12,21 @@ Reframe: TypeAlias = Callable[[RowDensity, Tensor, Frame | None], Frame]
 """Gives a frame about (rows, numbers) points, with the help of the last one."""
 
 _MOST_STEPS = 30
-_LEAST_GAIN = 0.01
-"""In nats for each number. A last step of less than this hardly changes the curvature."""
 _STEP_LENGTHS = 1.0, 0.3, 0.08, 0.01
 
 
 @torch.no_grad()
-def find_modes(density: RowDensity, points: Tensor, reframe: Reframe) -> Frame:
-    """Newton's method from (rows, numbers) points. Each row stops when it is done."""
+def find_modes(density: RowDensity, points: Tensor, reframe: Reframe, least_gain: float) -> Frame:
+    """Newton's method from (rows, numbers) points.
+
+    Each row stops with the first step that gains less than `least_gain` nats for each number.
+    """
     found, rows = reframe(density, points, None), torch.arange(len(points), device=points.device)
     frame = found
     for _ in range(_MOST_STEPS):
         _, _, log_density, step = density.slopes(frame, torch.zeros_like(frame.origin))
         # In the frame's units the curvature is 1, so the gradient is Newton's step.
-        is_near = step.square().mean(1) < 2 * _LEAST_GAIN
+        is_near = step.square().mean(1) < 2 * least_gain
         points, has_risen = _line_search(density, frame, step, log_density[:, 0], is_near)
         found.origin[rows[is_near]] = frame.points(step)[is_near]
         going = has_risen.nonzero()[:, 0]

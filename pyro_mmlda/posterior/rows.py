@@ -41,8 +41,10 @@ class RowPosteriors:
         """Beginning at (rows, numbers) points."""
         is_known = density.model.is_built_in()
         reframe = curvature.from_graph if is_known else curvature.by_differences
+        # Under tokens a short step shows that the mode is near. Under one real vector it need not.
+        are_tokens = all(x.kind == "tokens" for _, x in density.model.likelihoods.items())
         with calling(density.batch, density.shared):
-            return cls(density, find_modes(density, points, reframe))
+            return cls(density, find_modes(density, points, reframe, 0.01 if are_tokens else 0.002))
 
     @classmethod
     def in_turns(
