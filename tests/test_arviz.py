@@ -96,12 +96,12 @@ def test_plots_and_a_netcdf_round_trip_work(chains, tmp_path):
 
 def test_guide_draws_are_labelled_and_have_no_log_likelihood(deep, fit_of, planted):
     fit = fit_of(deep)
-    data = fit.to_arviz(planted.X, rows=[4, 9], n_draws=60)
+    data = fit.to_arviz(planted.X, rows=[4, 9], n_draws=300)
     assert "not a Markov chain" in data.posterior.attrs["inference_method"]
     assert "log_likelihood" not in groups_of(data)
-    assert data.sample_stats["conditional_log_likelihood"].shape == (1, 60, 2)
+    assert data.sample_stats["conditional_log_likelihood"].shape == (1, 300, 2)
     means = data.posterior["theta_c0"].sel(row=9).mean(["chain", "draw"])
-    np.testing.assert_allclose(means, fit.transform(planted.X, "c0")[9], atol=0.15)
+    np.testing.assert_allclose(means, fit.transform(planted.X, "c0")[9], atol=0.1)
     with pytest.raises(ValueError, match="point estimates"):
         fit.to_arviz(planted.X, groups=["log_likelihood"])
 

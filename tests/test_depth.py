@@ -35,8 +35,7 @@ def test_every_level_follows_from_the_lowest_modalities(estimator, sizes, n_chil
     options = {"sampling": Sampling(1, 10, 10)} if estimator is GibbsMMLDA else {}
     fit = estimator(tree.concepts, random_state=0, **options).fit(tree.X)
     lowest = [c.modalities[0] for c in tree.concepts.values() if not c.children]
-    # Those of every level that lie along the edges of the tree.
-    for concept in (c for c in tree.concepts if len(set(c[1:].split("."))) == 1):
+    for concept in tree.concepts:
         found = fit.predict({name: tree.X[name] for name in lowest}, concept)
         assert matched_accuracy(tree.labels[concept], found) > 0.9, concept
 

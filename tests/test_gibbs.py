@@ -54,7 +54,7 @@ def label_free(topics, features):
 
 
 @pytest.mark.parametrize(
-    ("n_threads", "n_sweeps", "tolerance"), [(1, 15_000, 0.012), (2, 1500, 0.035)]
+    ("n_threads", "n_sweeps", "tolerance"), [(1, 15_000, 0.012), (2, 3000, 0.025)]
 )
 def test_the_chain_matches_the_enumerated_posterior(n_threads, n_sweeps, tolerance, monkeypatch):
     monkeypatch.setattr(sweeps, "_BLOCK_ENTRIES", 1)
