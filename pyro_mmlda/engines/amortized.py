@@ -187,13 +187,11 @@ class AmortizedEngine(Engine):
 
     @torch.no_grad()
     def row_log_likelihood(self, draws: Draws, batch: Batch) -> Tensor:
-        of_rows, found = set(self.guided_numbers(batch)), []
+        guided, n_draws, found = self.guided_numbers(batch), self._n_proposals(), []
         for draw in draws.each(batch.rows.device):
-            shared = {name: value for name, value in draw.items() if name not in of_rows}
-            parts = self._refined(batch, shared)
-            found.append(
-                torch.cat([rows.proposals(self._n_proposals()).log_evidence() for rows in parts])
-            )
+            shared = {name: value for name, value in draw.items() if name not in guided}
+            parts = RowPosteriors.in_turns(self.model, batch, guided, shared)
+            found.append(torch.cat([rows.proposals(n_draws).log_evidence() for rows in parts]))
         return torch.stack(found).unflatten(0, draws.shape)
 
     def stock_programs(self) -> tuple[Program, Program]:
@@ -203,9 +201,9 @@ class AmortizedEngine(Engine):
         """A posterior is less like its normal under links, and under a variant's own code."""
         return 192 if not self.model.is_built_in() else 96 if self.model.structure.parents else 64
 
-    def _refined(self, batch: Batch, shared: Tensors | None = None) -> Iterator[RowPosteriors]:
-        """The rows' posteriors, by default with what they share at its estimates."""
-        shared = self._shared_means() if shared is None else shared
+    def _refined(self, batch: Batch) -> Iterator[RowPosteriors]:
+        """The rows' posteriors, with what they share at its estimates."""
+        shared = self._shared_means()
         return RowPosteriors.in_turns(self.model, batch, self.guided_numbers(batch), shared)
 
     @torch.no_grad()

@@ -124,12 +124,12 @@ class DeepMMLDA(TopicEstimator):
             counted = {name: int(seen.sum()) for name, seen in data.observed.items()}
             new.n_observed_ = {m: n + counted.get(m, 0) for m, n in new.n_observed_.items()}
             new.row_totals_ = new._row_totals_with(given)
-            added = new._count_categories(data)
+            added = new._count_categories(data, largest := new._largest(data))
             new.category_sizes_ = {
                 c: added[c] + np.pad(n, (0, len(added[c]) - len(n)))
                 for c, n in self.category_sizes_.items()
             }
-            new.familiar_ = self.familiar_ and new._familiar_with(self.familiar_, data)
+            new.familiar_ = self.familiar_ and new._familiar_with(self.familiar_, data, largest)
             new.fitted_parameters_ = parameters
             self.__dict__ = new.__dict__
         return self

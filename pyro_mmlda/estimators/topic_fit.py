@@ -111,10 +111,11 @@ class TopicFit(Estimator):
         engine, history = self._fitter().fit(problem)
         self._hold(engine)
         self.history_ = pd.DataFrame(history)
-        self.category_sizes_ = self._count_categories(problem.rows.data)
-        self.familiar_ = self._familiar_with(Familiar(), problem.rows.data)
+        data, largest = problem.rows.data, self._largest(problem.rows.data)
+        self.category_sizes_ = self._count_categories(data, largest)
+        self.familiar_ = self._familiar_with(Familiar(), data, largest)
         self.label_counts_ = {
-            concept: self._count_labels(concept, problem.rows.data, given)
+            concept: self._count_labels(concept, largest[concept], given)
             for concept, given in problem.labels.items()
         }
 
@@ -160,44 +161,44 @@ class TopicFit(Estimator):
         self.modules_, self.engine_facts_ = engine, engine.facts
         self.structure_, self.priors_ = engine.model.structure, engine.model.priors
 
-    def _count_categories(self, data: MultimodalData) -> dict[str, Array]:
-        sizes = self.structure_.n_categories
+    def _largest(self, data: MultimodalData) -> dict[str, Array]:
+        """By node, each row's largest category. Each process reads only its own rows."""
+        nodes = list(self.structure_.sizes)
 
-        def largest(batch: Batch) -> Array:
+        def of_batch(batch: Batch) -> Array:
             proportions = self.modules_.proportions(batch)
-            return torch.stack([proportions[c].argmax(1) for c in sizes], 1).numpy(force=True)
+            return torch.stack([proportions[n].argmax(1) for n in nodes], 1).numpy(force=True)
 
         def read(rows: slice) -> Array:
             batches = self._batcher(data).in_order(self._batch_rows(), rows)
-            return np.concatenate([largest(batch) for batch in batches])
+            return np.concatenate([of_batch(batch) for batch in batches])
 
-        found = np.concatenate(processes.read_rows(len(data), read))[data.has_any()]
-        return {c: np.bincount(found[:, n], minlength=sizes[c]) for n, c in enumerate(sizes)}
+        return dict(zip(nodes, np.concatenate(processes.read_rows(len(data), read)).T, strict=True))
 
-    def _familiar_with(self, familiar: Familiar, data: MultimodalData) -> Familiar:
+    def _count_categories(
+        self, data: MultimodalData, largest: dict[str, Array]
+    ) -> dict[str, Array]:
+        counted, sizes = data.has_any(), self.structure_.n_categories
+        return {c: np.bincount(largest[c][counted], minlength=size) for c, size in sizes.items()}
+
+    def _familiar_with(
+        self, familiar: Familiar, data: MultimodalData, largest: dict[str, Array]
+    ) -> Familiar:
         size = SAMPLE_SIZE.for_data(len(data), self._batcher(data).n_entries())
-        sample = collect(data, draw_rows(data.observed.values(), size, size // 10))
-        found = [
-            self.modules_.proportions(x) for x in self._batcher(sample).in_order(self._batch_rows())
-        ]
+        rows, structure = draw_rows(data.observed.values(), size, size // 10), self.structure_
         members = {
-            node: np.eye(n, dtype=np.float32)[
-                np.concatenate([x[node].argmax(1).numpy(force=True) for x in found])
-            ]
-            for node, n in self.structure_.sizes.items()
+            node: np.eye(n, dtype=np.float32)[largest[node][rows]]
+            for node, n in structure.sizes.items()
         }
-        return familiar.joined(sample, self.schema_, self.structure_, members, numpy_generator())
+        return familiar.joined(
+            collect(data, rows), self.schema_, structure, members, numpy_generator()
+        )
 
-    def _count_labels(self, concept: str, data: MultimodalData, labels: LabelCodes) -> LabelCounts:
+    def _count_labels(self, concept: str, largest: Array, labels: LabelCodes) -> LabelCounts:
         """Where the labelled rows have ended, beside the label that each category was made for."""
-
-        def largest(batch: Batch) -> Tensor:
-            return self.modules_.proportions(batch)[concept].argmax(1)
-
         rows = np.flatnonzero(labels.labelled)
-        found = self._join(data[rows], largest).astype(int)
         owners = self.engine_facts_["start"][concept]["labels"].value
-        return LabelCounts.made_for(owners, labels.values).added(found, labels.of(rows))
+        return LabelCounts.made_for(owners, labels.values).added(largest[rows], labels.of(rows))
 
     def _check(self, X: Any) -> MultimodalData:
         self._check_fitted()

@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from numpy.random import Generator
 from scipy import sparse
 
 from pyro_mmlda.data.matrices import Array, Matrix, dense
 from pyro_mmlda.data.rarity import rarity_stress
+from pyro_mmlda.start.views import standard_units
 
 _BEND = 2.0
 
@@ -100,14 +102,11 @@ class RealFeatures:
 
     @classmethod
     def of(cls, matrix: Matrix) -> Self:
-        x = np.ma.masked_invalid(dense(matrix).astype(float))
-        centre, unit = x.mean(0).filled(0), x.std(0).filled(0)
-        return cls(centre, np.where(unit > 1e-6 * abs(centre), unit, 1.0))
+        centre, unit = standard_units(torch.from_numpy(dense(matrix).astype(float)))
+        return cls(centre.numpy(), unit.numpy())
 
     def widened(self, width: int) -> Self:
-        n_new = width - len(self.centre)
-        centre, unit = np.append(self.centre, [0.0] * n_new), np.append(self.unit, [1.0] * n_new)
-        return replace(self, centre=centre, unit=unit)
+        return self  # Only counts can gain features.
 
     def points(self, matrix: Matrix) -> Points:
         # One wild cell, or a feature that is rarely other than 0, should not outweigh all the rest.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pyro_mmlda.data.matrices import Array, dense
-from pyro_mmlda.data.rarity import stress_power
+from pyro_mmlda.data.rarity import rarity_stress
 from pyro_mmlda.online.drift import Misses
 from pyro_mmlda.online.moments import TINY, Moments, Points
 
@@ -45,7 +45,10 @@ class Prototypes:
         self.offsets = (moments.means - self.centre) * (sizes > 0)[:, None]
         squares = self.offsets**2
         variances = (moments.scatters.sum(0) + sizes @ squares) / n_rows
-        metric = self._rarity() ** 2 if are_counts else 1 / (variances + _LEAST_VARIANCE)
+        if are_counts:
+            metric = rarity_stress(moments.presence, sizes.sum()) ** 2
+        else:
+            metric = 1 / (variances + _LEAST_VARIANCE)
         self.variances, self.metric = variances, metric / max(variances @ metric, 1e-3)
         scatters, self.norms = moments.scatters @ self.metric, squares @ self.metric
         # One imaginary row, half as spread out as all rows, serves where categories are single.
@@ -136,9 +139,3 @@ class Prototypes:
         noise = self.within / sizes.clip(min=TINY)
         signal = np.maximum(self.between, norms - noise)
         return signal / (signal + noise)
-
-    def _rarity(self) -> Array:
-        """As in the start, rare features are stressed where counts are sparse."""
-        n_rows, presence = self.moments.sizes.sum(), self.moments.presence
-        density = presence.sum() / (n_rows * len(presence) + TINY)
-        return (np.log((1 + n_rows) / (1 + presence)).clip(min=0) + 0.1) ** stress_power(density)
