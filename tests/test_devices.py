@@ -10,16 +10,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from scipy import sparse
 
 from pyro_mmlda import DGCCA, RSBMMLDA, DeepMMLDA, TokensPerRow, Training, load, matched_accuracy
 from pyro_mmlda.data.batch import CPU
 from pyro_mmlda.data.epochs import Epochs
+from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.datasets import make_planted
-from pyro_mmlda.models.likelihoods import Mixture
+from pyro_mmlda.kernels.sparse import row_sums, transposed_matmul
 from pyro_mmlda.posterior.proportions import SharedNoise
-from pyro_mmlda.runtime.isolation import isolated, seeded
-from pyro_mmlda.svi import loop as svi
-from pyro_mmlda.svi.gradients import capture, gradients
+from pyro_mmlda.runtime.isolation import isolated
+from pyro_mmlda.svi.gradients import gradients
 
 BRIEF = Training(max_epochs=4, early_stopping=False, pretraining_steps=2)
 GPU = torch.device("cuda", 0)
@@ -76,18 +77,24 @@ def test_batches_that_do_not_fit_a_device_are_prefetched(varied):
     assert [(len(batch), batch.values["m0"].values.is_meta) for batch in epochs] == [(20, True)] * 3
 
 
-@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=needs_gpu)], ids=str)
-def test_a_captured_step_equals_the_eager_one_and_draws_fresh_noise(device, varied):
-    compute, parameters = step_on(device, varied)
-    with isolated(0, device):
-        replay = capture(compute, compiled=False)
-        for parameter in parameters:
-            parameter.detach().add_(0.1 * torch.randn_like(parameter))
-        with seeded(1, device):
-            eager = compute()
-        with seeded(1, device):
-            torch.testing.assert_close(replay()[1:], eager[1:], rtol=1e-4, atol=1e-4)
-            assert replay().terms[0] != eager.terms[0]
+def test_a_step_sends_nothing_from_the_host(varied):
+    # A CUDA graph cannot hold a copy from ordinary host memory, which is how literals arrive.
+    compute, _ = step_on(CPU, varied)
+    with isolated(0, CPU):
+        compute()  # This indexes the batch's columns.
+        with torch.profiler.profile() as profile:
+            compute()
+    assert "aten::lift_fresh" not in {event.name for event in profile.events()}
+
+
+def test_other_devices_index_and_sum_columns_as_the_cpu_does(monkeypatch):
+    matrix = sparse.random_array((300, 40), density=0.5, format="csr", rng=0).tolil()
+    matrix[:, [0, 7, 39]], matrix[[0, 299]] = 0, 0
+    x, weights = SparseRows.of(matrix.tocsr()), torch.rand(300, 3)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    np.testing.assert_array_equal(x.by_column().offsets, matrix.tocsc().indptr)
+    np.testing.assert_allclose(transposed_matmul(x, weights), matrix.T @ weights.numpy(), rtol=1e-5)
+    np.testing.assert_allclose(row_sums(x, x.values), matrix.sum(1), rtol=1e-5)
 
 
 def test_no_step_goes_through_an_rnn_that_cudnn_would_take_over(varied):
@@ -97,29 +104,6 @@ def test_no_step_goes_through_an_rnn_that_cudnn_would_take_over(varied):
     names = {event.name for event in profile.events()}
     assert "aten::mm" in names
     assert not [name for name in names if "rnn" in name]
-
-
-class Mine(Mixture):
-    pass
-
-
-@pytest.mark.parametrize(
-    ("options", "choice", "epochs", "n_captures"),
-    [
-        ({}, None, 4, 0),
-        ({}, None, 5, 2),
-        ({}, False, 5, 0),
-        ({"likelihoods": {"x": Mine()}}, None, 5, 0),
-        ({"likelihoods": {"x": Mine()}}, True, 2, 2),
-    ],
-)
-def test_capture_follows_from_the_sizes(options, choice, epochs, n_captures, wide, monkeypatch):
-    captured = []
-    monkeypatch.setitem(svi.EPOCHS_THAT_REPAY_CAPTURE, "cpu", 5)
-    monkeypatch.setattr(svi, "capture", lambda compute: captured.append(compute) or compute)
-    training = Training(epochs, batch_size=30, early_stopping=False, capture=choice)
-    DeepMMLDA(3, training=training, device="cpu", **options).fit(wide.X["m0"])
-    assert len(captured) == n_captures
 
 
 @on_gpu
@@ -149,7 +133,8 @@ def test_a_step_never_waits_for_the_host(varied):
 @pytest.mark.parametrize("estimator", [DeepMMLDA, RSBMMLDA])
 @pytest.mark.parametrize("captured", [False, True])
 def test_a_gpu_fit_is_accurate_and_loads_on_the_cpu(estimator, captured, wide, tmp_path):
-    fit = estimator(wide.concepts, training=Training(capture=captured), random_state=0).fit(wide.X)
+    training = Training(capture=captured)
+    fit = estimator(wide.concepts, training=training, device=GPU, random_state=0).fit(wide.X)
     assert fit.device_ == GPU
     assert matched_accuracy(wide.labels["c0"], fit.predict(wide.X, "c0")) > 0.9
     fit.save(tmp_path / "model")

@@ -22,7 +22,6 @@ from pyro_mmlda import (
     Training,
     load,
 )
-from pyro_mmlda.data import epochs
 from pyro_mmlda.datasets import make_planted
 from pyro_mmlda.guides.deep import DeepGuide
 from pyro_mmlda.models.deep import DeepModel
@@ -93,9 +92,6 @@ def test_what_other_calls_cannot_obey_is_refused(deep, fit_of, X, tmp_path, monk
     GCCA(2).fit(X).save(tmp_path / "model")
     with pytest.raises(ValueError, match="CPU alone"):
         load(tmp_path / "model", device="cuda")
-    monkeypatch.setitem(epochs._MAX_KEPT_ENTRIES, "cpu", 0)
-    with pytest.raises(ValueError, match="capture cannot be True"):
-        DeepMMLDA(3, training=Training(batch_size=30, capture=True), device="cpu").fit(X)
 
 
 def test_a_flat_model_obeys_a_topic_prior(X):

@@ -80,7 +80,21 @@ class Batch:
             pinned = device.type == "cuda" and tensor.is_cpu
             return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=pinned)
 
-        return self._mapped(lambda x: x.moved(move) if isinstance(x, SparseRows) else move(x))
+        return self.mapped(move)
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """With a copy of each tensor, made by `change`."""
+        return self._mapped(lambda x: x.mapped(change) if isinstance(x, SparseRows) else change(x))
+
+    def tensors(self) -> list[Tensor]:
+        parts = self.values, self.observed, self.totals, self.weights, self.covariates
+        entries = [self.rows, *(entry for part in parts for entry in part.values())]
+        dense = [x for x in entries if isinstance(x, Tensor)]
+        return dense + [part for x in entries if isinstance(x, SparseRows) for part in x.tensors()]
+
+    def afresh(self) -> "Batch":
+        """The same `tensors`, without anything that has been computed from them."""
+        return self._mapped(lambda x: x.afresh() if isinstance(x, SparseRows) else x)
 
     def select(self, rows: Tensor) -> "Batch":
         """Some of these rows, by their places in the batch, as a data set of their own."""

@@ -1,7 +1,7 @@
 """Passes over the data in minibatches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -49,11 +49,16 @@ class Epochs:
         return self._prefetched(self._deal())
 
     def _prefetched(self, parts: list[Array]) -> Iterator[Batch]:
-        """The host cuts the next batch while the device works on this one."""
+        """The host cuts and sends the next batch while the device works on this one."""
+        fetch = (
+            _on_own_stream(self.batcher)
+            if self.batcher.device.type == "cuda"
+            else self.batcher.take
+        )
         with ThreadPoolExecutor(1) as host:
-            upcoming = host.submit(self.batcher.take, parts[0])
+            upcoming = host.submit(fetch, parts[0])
             for rows in parts[1:]:
-                ready, upcoming = upcoming, host.submit(self.batcher.take, rows)
+                ready, upcoming = upcoming, host.submit(fetch, rows)
                 yield ready.result()
             yield upcoming.result()
 
@@ -62,3 +67,19 @@ class Epochs:
         order = torch.randperm(len(self.batcher)).numpy()
         own = order[processes.own_rows(len(order))[order]]
         return [np.sort(rows) for rows in np.array_split(own, len(self))]
+
+
+def _on_own_stream(batcher: Batcher) -> Callable[[Array], Batch]:
+    """Its `take`, whose copies would otherwise queue up behind the steps."""
+    trainer, copier = torch.cuda.current_stream(batcher.device), torch.cuda.Stream(batcher.device)
+
+    def take(rows: Array) -> Batch:
+        with torch.cuda.stream(copier):
+            batch = batcher.take(rows)
+            tensors = batch.tensors()
+        copier.synchronize()
+        for tensor in tensors:
+            tensor.record_stream(trainer)  # Or its memory could be reused while a step reads it.
+        return batch
+
+    return take

@@ -34,7 +34,8 @@ def join(device: torch.device) -> None:
         # Imported later, as the compiler would, it keeps the group alive in default arguments.
         # The group's threads then outlive Python, which now and then aborts the exit.
         importlib.import_module("torch.distributed.nn")
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        use_nccl = device.type == "cuda" and dist.is_nccl_available()
+        dist.init_process_group("nccl" if use_nccl else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 

@@ -1,7 +1,7 @@
 """A batch of sparse rows as plain tensors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,6 +18,8 @@ NARROW = 96
 """Up to this many features, dense arithmetic is quicker than following the non-zeros."""
 _FULL_SHARE, _FULL_SHARE_OF_DRAWS = 0.2, 0.6
 """So it is above these shares of non-zeros, where the dense form is no larger either."""
+_BY_ROW = frozenset({"dense", "log_coefficient"})
+"""Of all that is kept, these also hold for a choice of the rows."""
 
 
 class ColumnIndex(NamedTuple):
@@ -41,7 +43,7 @@ class SparseRows:
     row_offsets: Tensor
     columns: Tensor
     width: int
-    indexes: dict[str, ColumnIndex] = field(default_factory=dict)
+    indexes: dict[str, Any] = field(default_factory=dict)
     """Filled when first needed, and shared by all rows that have the same non-zeros."""
     kept: dict[str, Any] = field(default_factory=dict)
 
@@ -71,16 +73,23 @@ class SparseRows:
         shifts = (self.row_offsets[rows] - offsets[:-1]).repeat_interleave(lengths)
         places = shifts + torch.arange(len(shifts), device=rows.device)
         chosen = SparseRows(self.values[places], offsets, self.columns[places], self.width)
-        chosen.kept.update(
-            {name: x[rows] for name, x in self.kept.items() if isinstance(x, Tensor)}
-        )
+        chosen.kept.update({name: self.kept[name][rows] for name in _BY_ROW & self.kept.keys()})
         return chosen
 
-    def moved(self, move: Callable[[Tensor], Tensor]) -> "SparseRows":
-        """These rows on another device, with the column index that only the CPU can make."""
-        values, offsets, columns = map(move, (self.values, self.row_offsets, self.columns))
-        index = ColumnIndex(*map(move, self.by_column()))
-        return SparseRows(values, offsets, columns, self.width, {"columns": index})
+    def tensors(self) -> list[Tensor]:
+        return [self.values, self.row_offsets, self.columns, *self.by_column()]
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "SparseRows":
+        """With copies of its tensors, as on another device."""
+        values, offsets, columns = map(change, (self.values, self.row_offsets, self.columns))
+        return SparseRows(values, offsets, columns, self.width)
+
+    def to(self, device: torch.device) -> "SparseRows":
+        return self if device == self.values.device else self.mapped(lambda x: x.to(device))
+
+    def afresh(self) -> "SparseRows":
+        """The same `tensors`, without anything that has been computed from them."""
+        return replace(self, indexes={"columns": self.by_column()}, kept={})
 
     def keep(self, name: str, compute: Callable[["SparseRows"], T]) -> T:
         """Compute a function of these rows only once, since a batch returns in every epoch."""
@@ -89,13 +98,22 @@ class SparseRows:
         return self.kept[name]
 
     def by_column(self) -> ColumnIndex:
-        """The first call must be on the CPU."""
-        if not self.indexes:
-            positions = torch.arange(len(self.values), dtype=torch.int32, device="cpu")
-            flipped = self.with_values(positions).to_scipy().tocsc()
-            arrays = flipped.indptr, flipped.indices, flipped.data
-            self.indexes["columns"] = ColumnIndex(*(torch.from_numpy(a).int() for a in arrays))
+        if "columns" not in self.indexes:
+            self.indexes["columns"] = self._counted() if self.values.is_cpu else self._sorted()
         return self.indexes["columns"]
+
+    def _counted(self) -> ColumnIndex:
+        positions = torch.arange(len(self.values), dtype=torch.int32, device="cpu")
+        flipped = self.with_values(positions).to_scipy().tocsc()
+        arrays = flipped.indptr, flipped.indices, flipped.data
+        return ColumnIndex(*(torch.from_numpy(array).int() for array in arrays))
+
+    def _sorted(self) -> ColumnIndex:
+        """The same index by a sort, which is slow on a CPU but keeps a GPU from waiting for one."""
+        columns, positions = self.columns.sort(stable=True)
+        every = torch.arange(self.width + 1, dtype=columns.dtype, device=columns.device)
+        offsets = torch.searchsorted(columns, every, out_int32=True)
+        return ColumnIndex(offsets, self.entry_rows()[positions], positions.int())
 
     def quickest(self, many_draws: bool = False) -> "SparseRows | Tensor":
         """The form in which products with these rows are quickest."""
@@ -107,11 +125,16 @@ class SparseRows:
 
     def entry_rows(self) -> Tensor:
         """The row of each of `values`."""
-        return torch.repeat_interleave(self.row_offsets.diff(), output_size=len(self.values))
+        if "rows" not in self.indexes:
+            lengths = self.row_offsets.diff()
+            self.indexes["rows"] = torch.repeat_interleave(lengths, output_size=len(self.values))
+        return self.indexes["rows"]
 
     def to_dense(self) -> Tensor:
-        dense = self.values.new_zeros(self.shape)
-        return dense.index_put_((self.entry_rows(), self.columns), self.values)
+        places = self.entry_rows().long() * self.width + self.columns
+        # Added and not set, since padding may repeat a place.
+        dense = self.values.new_zeros(self.shape.numel()).index_add_(0, places, self.values)
+        return dense.view(self.shape)
 
     def to_scipy(self) -> sparse.csr_array:
         arrays = self.values.numpy(), self.columns.numpy(), self.row_offsets.numpy()

@@ -177,7 +177,8 @@ class VariationalFitter:
             engine.model.likelihoods[name].remember(engine.model.origin.new_tensor(sizes), length)
         # The networks and links have no such prior, so a lower rate keeps what they know.
         rate = (self.training.learning_rate or DEFAULTS["learning_rate"]) * share
-        loop = SVILoop(engine.model, engine.guide, replace(self.training, learning_rate=rate))
+        training = replace(self.training, learning_rate=rate)
+        loop = SVILoop(engine.model, engine.guide, training, engine.is_built_in())
         loop.refresh = engine.guide.invert_decoders
         position = history.reindex(columns=["epoch", "step"]).max().fillna(0)
         loop.n_epochs, loop.n_steps = map(int, position)
@@ -254,7 +255,8 @@ class VariationalFitter:
 
     def _epochs(self, engine: AmortizedEngine, rows: Batcher) -> Epochs:
         # Each step also updates every parameter, which larger batches repay on large data.
-        wanted = min(max(512, len(rows) // 24), _MAX_TRAINING_ROWS)
+        n_categories = max(engine.model.structure.n_categories.values())
+        wanted = min(max(512, 2 * n_categories, len(rows) // 24), _MAX_TRAINING_ROWS)
         row_entries = 1 + rows.n_entries() // len(rows) + engine.dense_width()
         most = max(_MAX_TRAINING_ENTRIES // row_entries, inference_rows(engine.dense_width()))
         return Epochs(rows, self.training.batch_size or min(wanted, most))

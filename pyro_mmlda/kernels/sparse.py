@@ -1,6 +1,7 @@
 """Differentiable products whose cost follows the non-zeros, on any device and every core."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch.nn.functional import embedding_bag
 
 from pyro_mmlda.data.batch import Values
 from pyro_mmlda.data.sparse_rows import SparseRows
+
+_PIECE = 64
 
 
 def matmul(x: Values, matrix: Tensor) -> Tensor:
@@ -21,7 +24,8 @@ def transposed_matmul(x: Values, matrix: Tensor) -> Tensor:
     if isinstance(x, Tensor):
         return x.T @ matrix
     offsets, rows, positions = x.by_column()
-    return _weighted_sums(offsets, rows, x.values.index_select(0, positions), matrix)
+    values = x.keep("by column", lambda x: x.values.index_select(0, positions))
+    return _weighted_sums(offsets, rows, values, matrix)
 
 
 def row_sums(x: SparseRows, values: Tensor) -> Tensor:
@@ -75,11 +79,17 @@ SMALLEST_PROBABILITY = 1e-20
 
 
 def _weighted_sums(offsets: Tensor, indexes: Tensor, weights: Tensor, matrix: Tensor) -> Tensor:
+    """For each run between two offsets, the weighted sum of the matrix's rows that it indexes."""
     # Detached and contiguous, the matrix takes embedding_bag's fast, forward-only route.
+    add_up = partial(embedding_bag, mode="sum", include_last_offset=True)
     matrix = matrix.detach().contiguous()
-    return embedding_bag(
-        indexes, matrix, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
-    )
+    if matrix.is_cpu:
+        return add_up(indexes, matrix, offsets, per_sample_weights=weights)
+    # A GPU gives each run one thread, so a frequent column is summed in pieces first.
+    count = partial(torch.arange, dtype=offsets.dtype, device=offsets.device)
+    cuts = torch.cat([offsets, count(0, len(indexes), _PIECE)]).sort().values
+    pieces = add_up(indexes, matrix, cuts, per_sample_weights=weights)
+    return add_up(count(len(pieces)), pieces, torch.searchsorted(cuts, offsets).to(offsets))
 
 
 def _products_at(offsets: Tensor, columns: Tensor, left: Tensor, right: Tensor) -> Tensor:

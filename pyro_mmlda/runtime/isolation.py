@@ -19,6 +19,7 @@ _NO_VALIDATION = {
     "validate_infer": False,
     "validate_poutine": False,
 }
+WORK_FOR_A_THREAD = 100_000
 _turn = threading.RLock()
 
 
@@ -72,10 +73,14 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def one_thread() -> AbstractContextManager[Any]:
-    """For this thread alone. `torch.set_num_threads` would stick to any that began meanwhile."""
-    torch.get_num_threads()  # A thread's first call sets its number, and must come before ours.
-    return _thread_pools().limit(limits=1, user_api="openmp")
+def threads_for(work: float) -> AbstractContextManager[Any]:
+    """No more threads than can share so many numbers with profit, since each one must be woken.
+
+    It holds for this thread alone. `torch.set_num_threads` would stick to any that began meanwhile.
+    """
+    available = torch.get_num_threads()  # This first call also sets the thread's own number.
+    wanted = max(1, int(work // WORK_FOR_A_THREAD))
+    return _thread_pools().limit(limits=min(wanted, available), user_api="openmp")
 
 
 _thread_pools = functools.cache(ThreadpoolController)

@@ -5,7 +5,6 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -19,16 +18,11 @@ from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.models.traces import Program
 from pyro_mmlda.runtime import interrupts
-from pyro_mmlda.runtime.isolation import one_thread, seeded
+from pyro_mmlda.runtime.isolation import seeded, threads_for
 from pyro_mmlda.runtime.progress import progress_bar
+from pyro_mmlda.svi.capture import CapturedSteps, repays_capture
 from pyro_mmlda.svi.elbo import elbo_terms
-from pyro_mmlda.svi.gradients import (
-    EPOCHS_THAT_REPAY_CAPTURE,
-    MAX_CAPTURED_GRADIENTS,
-    Gradients,
-    capture,
-    gradients,
-)
+from pyro_mmlda.svi.gradients import Gradients, gradients
 from pyro_mmlda.svi.optimiser import Optimiser
 from pyro_mmlda.svi.schedule import Schedule
 from pyro_mmlda.svi.training import Record, Training
@@ -41,8 +35,6 @@ DEFAULTS = {
     "tolerance": 0.25,
 }
 _STEPS_A_REFRESH = 15
-_SMALL_STEP = 200_000
-"""With fewer parameters and batch entries than this, threads cost more than they save."""
 
 
 class State(NamedTuple):
@@ -73,7 +65,7 @@ class _Stage:
 class SVILoop:
     """Trains any Pyro model and guide that are called with a `Batch`, in one or more stages.
 
-    `traceable` programs take the same path in every step, so a long run may replay a trace.
+    `traceable` programs take the same path in every step, so their steps may be captured.
     `keeps_store` says that Pyro's parameter store outlasts training.
     """
 
@@ -99,7 +91,7 @@ class SVILoop:
         self.n_steps = self.n_epochs = 0
         self._seed = int(torch.randint(2**62, ()))
         self._in_training_mode = False
-        self._replays: dict[int, Callable[[], Gradients]] = {}
+        self._captured: CapturedSteps | None = None
 
     def run_steps(self, epochs: Epochs, n_steps: int, stage: str) -> None:
         """Take a set number of steps."""
@@ -108,10 +100,6 @@ class SVILoop:
     def converge(self, epochs: Epochs, validation: Epochs | None = None) -> None:
         """Train until the loss levels off. With `validation`, keep the epoch that is best on it."""
         options = self.training
-        if options.capture and epochs.kept is None:
-            raise ValueError(
-                "training.capture cannot be True, since this data is too large to keep as batches."
-            )
         tolerance = float(options.tolerance) if options.early_stopping else None
         last_step = int(options.max_epochs) * len(epochs)
         stage = _Stage(
@@ -162,9 +150,10 @@ class SVILoop:
         if checkpoint and (saved := checkpoint.load(signature)):
             self._restore(stage, saved)
         work = self.optimiser.n_values() + epochs.batcher.n_entries() // len(epochs)
+        self._captured = captured = self._capture(stage, epochs, work)
         try:
             with (
-                one_thread() if work < _SMALL_STEP else nullcontext(),
+                threads_for(work),
                 progress_bar(stage.name, self.training.progress, "epochs") as bar,
             ):
                 while stage.steps < stage.schedule.last_step and not self.stopped:
@@ -184,8 +173,10 @@ class SVILoop:
             interrupts.answer(f"at step {self.n_steps}")
         finally:
             self._set_training_mode(False)
-            # The next stage may have other topics, and so needs its own traces.
-            self._replays.clear()
+            # The next stage may have other topics, and so needs its own captures.
+            self._captured = None
+        if captured and captured.failure and self.training.capture:
+            warnings.warn(f"The steps ran without capture. {captured.failure}", stacklevel=2)
         self._set_tensors(stage.best_tensors)
         # Running moments, as of a batch normalisation, come from each process's own rows.
         processes.average([buffer for buffer in self._buffers() if buffer.is_floating_point()])
@@ -195,12 +186,12 @@ class SVILoop:
 
     def _epoch(self, stage: _Stage, epochs: Epochs, validation: Epochs | None) -> Record:
         self._set_training_mode(True)
-        device, replaying = epochs.batcher.device, self._should_replay(stage, epochs)
+        device = epochs.batcher.device
         # Each epoch has its own seeds, so it is the same after a restart and in every process.
         with seeded(hash((self._seed, self.n_epochs)), device):
             batches = itertools.islice(epochs, stage.schedule.last_step - stage.steps)
         with seeded(hash((self._seed, self.n_epochs, processes.rank())), device):
-            means, finite = _means((len(b), self._step(stage, b, replaying)) for b in batches)
+            means, finite = _means((len(b), self._step(stage, b)) for b in batches)
         if not all(finite):
             raise _divergence(self.n_steps - len(finite) + 1 + finite.index(False))
         self.n_epochs += 1
@@ -221,32 +212,34 @@ class SVILoop:
         self.history.append(record)
         return record
 
-    def _step(self, stage: _Stage, batch: Batch, replaying: bool) -> Gradients:
+    def _step(self, stage: _Stage, batch: Batch) -> Gradients:
+        alone = processes.count() == 1
         # Several processes stop only between epochs, where they can agree to.
-        if self.n_steps and processes.count() == 1 and interrupts.is_requested():
+        if self.n_steps and alone and interrupts.is_requested():
             raise KeyboardInterrupt
-        compute = partial(gradients, self.model, self.guide, batch, self.optimiser.parameters)
-        if replaying and id(batch) not in self._replays:
-            with seeded(0, batch.rows.device):
-                self._replays[id(batch)] = capture(compute)
-        found = self._replays.get(id(batch), compute)()
-        summed = iter(processes.add_up([g for g in found.of_parameters if g is not None]))
-        shared = [None if g is None else next(summed) for g in found.of_parameters]
-        self.optimiser.step(shared, stage.schedule.rate(stage.steps))
+        self.optimiser.rate.fill_(stage.schedule.rate(stage.steps))
+        found = (self._captured or self._own_step)(batch)
+        if not alone:
+            summed = iter(processes.add_up([g for g in found.of_parameters if g is not None]))
+            self.optimiser.step([None if g is None else next(summed) for g in found.of_parameters])
         stage.steps += 1
         self.n_steps += 1
         return found
 
-    def _should_replay(self, stage: _Stage, epochs: Epochs) -> bool:
-        """By sizes alone. A run of unknown length is taken to last as long again as it has."""
-        if epochs.kept is None or stage.name != "training":
-            return False
-        if self.training.capture is not None:
-            return self.training.capture
-        n_steps = stage.steps if self.training.early_stopping else stage.schedule.last_step
-        needed = EPOCHS_THAT_REPAY_CAPTURE.get(epochs.batcher.device.type, math.inf)
-        fits = len(epochs) * self.optimiser.n_values() <= MAX_CAPTURED_GRADIENTS
-        return self.traceable and fits and n_steps / len(epochs) >= needed
+    def _own_step(self, batch: Batch) -> Gradients:
+        """All of a step that needs no other process."""
+        found = gradients(self.model, self.guide, batch, self.optimiser.parameters)
+        if processes.count() > 1:
+            return found
+        self.optimiser.step(found.of_parameters)
+        return found._replace(of_parameters=())
+
+    def _capture(self, stage: _Stage, epochs: Epochs, work: int) -> CapturedSteps | None:
+        is_wanted = self.training.capture
+        if is_wanted is None:
+            is_wanted = self.traceable and repays_capture(epochs, stage.schedule.last_step, work)
+        variables = [*self._tensors_with_moments(), self.optimiser.rate]
+        return CapturedSteps(self._own_step, variables, epochs) if is_wanted else None
 
     def _signature(self, epochs: Epochs, validation: Epochs | None) -> str:
         """The earlier stages follow from the data, options and seed, and so does where they end."""

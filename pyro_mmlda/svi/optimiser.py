@@ -30,6 +30,8 @@ class Optimiser:
         self.in_store: list[str] = []
         """The names of the parameters that only Pyro's store holds."""
         self._scales: list[float] = []
+        self.rate = torch.ones(())
+        """The share of the full learning rate, as a tensor so that a captured step follows it."""
 
     def find_parameters(self, model: Program, guide: Program, batch: Batch) -> None:
         """Add those that are new, and drop those that are frozen. The others keep their state."""
@@ -51,13 +53,13 @@ class Optimiser:
             self._scales.append(scales[new])
         if not self.parameters:
             raise ValueError("Neither the model nor the guide has a parameter to train.")
+        self.rate = self.rate.to(self.parameters[0].device)
 
     def n_values(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters)
 
     @torch.no_grad()
-    def step(self, gradients: Sequence[Tensor | None], rate: float) -> None:
-        """Move at a share of the full learning rate."""
+    def step(self, gradients: Sequence[Tensor | None]) -> None:
         groups = defaultdict(list)
         for parameter, gradient, state, scale in zip(
             self.parameters, gradients, self.state, self._scales, strict=True
@@ -70,7 +72,10 @@ class Optimiser:
             groups[scale].append((parameter, gradient, *state))
         for scale, group in groups.items():
             values, slopes, means, squares, n_steps = map(list, zip(*group, strict=True))
-            rates = {"lr": rate * self.learning_rate * scale, "weight_decay": self.weight_decay}
+            rates = {
+                "lr": self.rate * (self.learning_rate * scale),
+                "weight_decay": self.weight_decay,
+            }
             adamw(values, slopes, means, squares, [], n_steps, fused=True, **rates | _SETTINGS)
 
 
