@@ -37,7 +37,7 @@ def test_scores_are_those_of_clusters_without_the_row():
     for row in range(12):
         others = np.delete(members, row, 0).T @ np.delete(counts, row, 0) + 0.1
         expected.append(np.log(others / others.sum(1, keepdims=True)) @ counts[row])
-    found = view(counts).scores(torch.tensor(members).float(), 0.1)
+    found = view(counts).scorer(torch.tensor(members).float())(0.1)
     np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 

@@ -16,6 +16,7 @@ from pyro_mmlda.online.memory import Memory
 from pyro_mmlda.online.moments import Points
 from pyro_mmlda.online.tally import Rows, Tally
 from pyro_mmlda.start.memberships import Start
+from pyro_mmlda.start.one_hot import hardened
 
 CLOSED_FORMS = Mixture, Gaussian
 
@@ -43,7 +44,7 @@ def first_memory(engine: AmortizedEngine, start: Start) -> Memory:
     tallies, members = blank_memory(engine).tallies, dict[str, Array]()
     for node, blank in tallies.items():
         rows = rows_of(structure, node, points, members)
-        members[node] = stages.one_hot_largest(theta[node]).numpy() * rows.present[:, None]
+        members[node] = hardened(theta[node]).numpy() * rows.present[:, None]
         tallies[node] = blank.begun(rows, members[node])
     shares = members | {c: theta[c].numpy() for c in engine.guide.mixed if is_mixed(engine, c)}
     amounts = {}

@@ -8,6 +8,7 @@ from pyro_mmlda.models.likelihoods import Blend, Gaussian, Likelihood
 from pyro_mmlda.models.priors import Concentrations, Priors
 from pyro_mmlda.start.choices import Choice, stated_kinds
 from pyro_mmlda.start.memberships import Start
+from pyro_mmlda.start.parts import thinning
 
 _CLASSES_ANCHOR = 0.2
 """Under a free guide, the likelihood would turn classes into parts."""
@@ -56,6 +57,11 @@ class Settings:
         if stated.alpha_c is None or isinstance(stated.alpha_c, Mapping):
             alphas = usual.alpha_c | sharp | dict(stated.alpha_c or {})
             usual = replace(usual, alpha_c={name: float(alphas[name]) for name in usual.alpha_c})
+        if stated.beta is None:
+            thinned = {
+                m: thinning(len(x.T)) for p in start.parts.values() for m, x in p.counts.items()
+            }
+            usual = replace(usual, beta={m: x * thinned.get(m, 1) for m, x in usual.beta.items()})
         if stated.anchor is None:
             usual = usual.with_anchors({m: self._anchor(m, start) for m in structure.widths})
         return usual

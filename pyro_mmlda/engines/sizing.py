@@ -30,6 +30,7 @@ from pyro_mmlda.models.links import SoftmaxLink
 from pyro_mmlda.models.sticks import StickLink
 from pyro_mmlda.start.clustering import Clustering, Clusters
 from pyro_mmlda.start.memberships import Start, cluster_set_size
+from pyro_mmlda.start.one_hot import hardened
 from pyro_mmlda.svi.loop import SVILoop
 from pyro_mmlda.svi.training import Record
 
@@ -101,8 +102,8 @@ class GrowingSizes(FixedSizes):
             warn_at_cap(concept, size, cap)
             return rows.divide(size)
         shares = self._controller(concept, LatentClasses(below), evidence_rule).grow().members
-        members = stages.one_hot_largest(shares) * shares.sum(1, keepdim=True).round()
-        return rows.judge(members, "latent classes of its children's categories")
+        members = hardened(shares) * shares.sum(1, keepdim=True).round()
+        return rows.judge(members.to(rows.points), "latent classes of its children's categories")
 
     def add_topics(
         self, engine: AmortizedEngine, start: Start, members: Members, run: Run | None

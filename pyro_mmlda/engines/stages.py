@@ -8,7 +8,6 @@ from typing import Any
 import pyro
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.epochs import Epochs
@@ -30,6 +29,7 @@ from pyro_mmlda.posterior.proportions import proportions_from
 from pyro_mmlda.start.batch_effects import least_squares
 from pyro_mmlda.start.classifiers import Block, Effort, calibration, regress
 from pyro_mmlda.start.memberships import Start, link_frequencies
+from pyro_mmlda.start.one_hot import hardened
 from pyro_mmlda.start.views import Counts
 from pyro_mmlda.svi.loop import SVILoop
 from pyro_mmlda.svi.training import Training
@@ -72,7 +72,7 @@ def start_classifier(guide: DeepGuide, concept: str, start: Start) -> None:
 def fit_votes(encoders: Named[Any], concept: str, start: Start) -> None:
     """Make the sum of a concept's votes a classifier of the start's clusters."""
     members, says = start.members[concept], start.choices[concept]["says"].value
-    blocks, offsets = {}, torch.zeros_like(members)
+    blocks, offsets, device = {}, torch.zeros_like(members), start.sample.device
     columns = partial(start.structure.category_slice, concept)
     for name in start.structure.members[concept]:
         encoder = encoders[name]
@@ -84,16 +84,17 @@ def fit_votes(encoders: Named[Any], concept: str, start: Start) -> None:
             encoder.trust[columns(name)] = trust * says[name] / max(says.values())
             offsets += FIRST_VOTE_SHARE * _votes(encoder, start.batch)[:, columns(name)] * seen
         elif not isinstance(encoder, UserEncoder):
-            features = encoder.features(x)
+            seen = seen.to(device)
+            features = encoder.features(x).to(device)
             features = features * seen if isinstance(features, Tensor) else features
             stress = view.stress() if isinstance(view, Counts) else torch.ones(x.shape[1])
-            blocks[name] = Block(features, seen, stress[:, None], says[name] * len(says))
-    effort = _effort(concept, start)
+            blocks[name] = Block(features, seen, stress[:, None].to(device), says[name] * len(says))
+    effort, members, offsets = _effort(concept, start), members.to(device), offsets.to(device)
     layers = regress(list(blocks.values()), members, offsets, effort) if blocks else []
     for name, (weight, bias) in zip(blocks, layers, strict=True):
         encoder = encoders[name]
-        encoder.weight[:, columns(name)] = weight / FIRST_VOTE_SHARE
-        encoder.bias[columns(name)] = bias / FIRST_VOTE_SHARE
+        encoder.weight[:, columns(name)] = weight.cpu() / FIRST_VOTE_SHARE
+        encoder.bias[columns(name)] = bias.cpu() / FIRST_VOTE_SHARE
 
 
 def _effort(concept: str, start: Start) -> Effort:
@@ -139,10 +140,6 @@ def teach_encoder(guide: DeepGuide, modality: str, start: Start) -> None:
         raise KeyboardInterrupt
 
 
-def one_hot_largest(shares: Tensor) -> Tensor:
-    return one_hot(shares.argmax(1), shares.shape[1]).float()
-
-
 def proportions(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
     """The guide's, of every node, for each of the start's rows."""
     parts = [proportions_from(guide.model, guide, b) for b in start.sample.in_order(1024)]
@@ -151,7 +148,7 @@ def proportions(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
 
 def largest(guide: DeepGuide, start: Start) -> dict[str, Tensor]:
     """One-hot: the largest of those."""
-    return {node: one_hot_largest(theta) for node, theta in proportions(guide, start).items()}
+    return {node: hardened(theta) for node, theta in proportions(guide, start).items()}
 
 
 def current_members(guide: DeepGuide, start: Start) -> dict[str, Tensor]:

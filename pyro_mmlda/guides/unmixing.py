@@ -68,11 +68,13 @@ class ShareEncoder(Encoder):
     def invert(self, components: Tensor) -> None:
         """Become the estimator for these (parts, features) probabilities."""
         # NaN would fail here, before the loop could report that training has diverged.
-        components = components.cpu().double().nan_to_num() + _LEAST_PROBABILITY
-        ratios = (components / components.mean(0)).T
-        strengths, axes = torch.linalg.eigh(components @ ratios)
-        is_known, noise = strengths > _LEAST_STRENGTH, components @ ratios.square()
-        self.weight.copy_((ratios - 1) @ (axes * is_known))
+        components = components.nan_to_num() + _LEAST_PROBABILITY
+        ratios = components / components.mean(0)
+        # A GPU is slow at so small a decomposition.
+        found = torch.linalg.eigh((components.double() @ ratios.double().T).cpu())
+        strengths, axes = (x.to(components) for x in found)
+        is_known, noise = strengths > _LEAST_STRENGTH, components @ ratios.square().T
+        self.weight.copy_((ratios - 1).T @ (axes * is_known))
         self.axes.copy_(axes.T)
         self.strengths.copy_(strengths * is_known)
         self.crosstalk.copy_(noise / noise.mean(0))

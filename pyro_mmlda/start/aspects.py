@@ -32,7 +32,8 @@ def aspects_of(rows: Clustering, n_classes: int) -> list[Aspect]:
     says = rows.points.new_tensor(rows.says)
     own_share = (1 - _USUAL_SHARE) / (3 * len(says))
     found = [Aspect(_standardised(rows.smoothed(n_classes), rows.embedded), says, _USUAL_SHARE)]
-    for view, points, alone in zip(rows.views, rows.own_points, torch.eye(len(says)), strict=True):
+    each_alone = torch.eye(len(says)).to(says)
+    for view, points, alone in zip(rows.views, rows.own_points, each_alone, strict=True):
         for space in _spaces(points, view.embedded, rows):
             found.append(Aspect(_standardised(space, view.embedded), alone, own_share))
     return found

@@ -55,7 +55,7 @@ def regress(
     """
     layers = [_Standardised(block) for block in blocks]
     present, n_classes = members.sum(1, keepdim=True), members.shape[1]
-    variance, weights = effort.prior_variance, effort.row_weights
+    variance, weights = effort.prior_variance, torch.as_tensor(effort.row_weights).to(members)
     alone = effort.share_alone * (len(blocks) > 1 or bool(offsets.any()))
 
     def slopes(parameters: Tensor, errors_of: Callable[[Tensor, Tensor | float], Tensor]) -> Tensor:

@@ -12,14 +12,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
-from torch.nn.functional import normalize, one_hot, pad
+from torch.nn.functional import normalize, pad
 
 from pyro_mmlda.kernels.normals import WIDEST_FULL
+from pyro_mmlda.models.categories import SMOOTHING
 from pyro_mmlda.start import kmeans, mixtures
 from pyro_mmlda.start.embedding import MAX_RANK, directions, principal_components
 from pyro_mmlda.start.neighbours import Neighbours, agreement, modularity
+from pyro_mmlda.start.one_hot import hardened
 from pyro_mmlda.start.says import weigh_views
-from pyro_mmlda.start.views import Counts, View, left_out_scores
+from pyro_mmlda.start.views import Counts, View, joint_scorer
 
 _WHITENING = 0.25
 """The power of its own deviation by which a component is divided, so that small classes show."""
@@ -74,6 +76,10 @@ class Clustering:
             usual = self._polished(rival if is_better else usual)
         return usual._replace(members=pad(usual.members, (0, n_clusters - size)))
 
+    def rough(self, size: int) -> Clusters:
+        """From one try, for when they are only a beginning."""
+        return self.along_graph(size, n_restarts=1)[0]
+
     def along_graph(self, size: int, n_restarts: int = _RESTARTS) -> tuple[Clusters, list[Tensor]]:
         """k-means of points that the graph has smoothed, and the finer clusters of each try."""
         points = self.smoothed(size)[self.embedded]
@@ -93,12 +99,14 @@ class Clustering:
     def respent(self, found: Clusters) -> Clusters:
         """Take clusters that only divide a class, and give each to the row that fits worst."""
         fewer, size = found, found.members.shape[1]
+        if not found.members.any(0).all():
+            return found
         while fewer.members.shape[1] > size / 2 + 1:
             trial = self.judge(mixtures.drop_one(self.views, fewer.members), found.method)
             if not trial.gain >= fewer.gain > 0:
                 break
             fewer = trial
-        if fewer is found or not found.members.any(0).all():
+        if fewer is found:
             return found
         members = fewer.members
         while members.shape[1] < size:
@@ -151,8 +159,7 @@ class Clustering:
         members = of_embedded.new_zeros(len(self.present), of_embedded.shape[1])
         members[self.embedded] = of_embedded
         if (rest := self.present & ~self.embedded).any():
-            likeliest = left_out_scores(self.views, members)[rest].argmax(1)
-            members[rest] = one_hot(likeliest, members.shape[1]).to(members)
+            members[rest] = hardened(joint_scorer(self.views, members)(SMOOTHING)[rest])
         return members
 
 

@@ -28,7 +28,7 @@ def principal_components(
         return image - known @ (known.T @ image)
 
     width = min(rank + 8, *x.shape)
-    noise = torch.randn(len(rows), width, generator=generator, device=rows.device)
+    noise = torch.randn(len(rows), width, generator=generator).to(rows)
     basis = leading_subspace(times_gram, noise, _POWER_STEPS if width < min(x.shape) else 2)
     variances, rotation = torch.linalg.eigh(basis.T @ times_gram(basis))
     # Directions that are not there would later be scaled up to noise.

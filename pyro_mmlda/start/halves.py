@@ -29,15 +29,17 @@ class Halves:
     def of(cls, views: Mapping[str, Counts], generator: Generator) -> Self:
         first, second = {}, {}
         for name, view in views.items():
-            counts = view.x.values / view.weights[view.x.entry_rows()]
+            # The generator is the CPU's, so that every device starts alike.
+            counts = (view.x.values / view.weights[view.x.entry_rows()]).cpu()
             if (counts - counts.round()).abs().le(1e-4 * counts).all():
                 taken = torch.binomial(counts.round(), torch.full_like(counts, 0.5), generator)
                 values = torch.stack([taken, counts.round() - taken])
             else:
                 # Fractions have no tokens to deal, so each half draws its own.
-                values = torch.poisson(view.x.values.expand(2, -1) / 2, generator)
+                values = torch.poisson(view.x.values.cpu().expand(2, -1) / 2, generator)
             first[name], second[name] = (
-                Counts(view.x.with_values(x), view.observed, view.observed.float()) for x in values
+                Counts(view.x.with_values(x), view.observed, view.observed.float())
+                for x in values.to(view.x.values)
             )
         return cls(first, second)
 

@@ -20,7 +20,7 @@ _MOST_UNEXPLAINED, _MOST_OVERFITTED = 0.02, 0.5
 """Shares of the rows' shared variation."""
 _MANY_CATEGORIES, _LEAST_ROWS_EACH = 30, 10
 """With fewer, parts predict text at most about 2% better than classes do, and classify worse."""
-_LEAST_GAIN = 0.15
+_LEAST_GAIN = 0.1
 """Distinct classes owe 0.2 to 0.4 of their evidence to the second half of their number."""
 
 
@@ -32,14 +32,23 @@ class Verdict(NamedTuple):
     """Whether the rows vary just as the model says, so that its likelihood can be trusted."""
 
 
+def has_many_categories(views: Mapping[str, Counts], rows: Clustering, size: int) -> bool:
+    """Whether they could be the many topics of sparse rows, such as those of a text."""
+    is_sparse = bool(views) and all(view.is_sparse() for view in views.values())
+    return is_sparse and _MANY_CATEGORIES <= size <= int(rows.embedded.sum()) / _LEAST_ROWS_EACH
+
+
+def kind_if_redundant(rows: Clustering, rough: Clusters) -> Choice | None:
+    """Parts, if the rows do not have as many classes as there are rough clusters."""
+    of_half = rows.rough(rough.members.shape[1] // 2).gain
+    if 0 < (1 - _LEAST_GAIN) * rough.gain < of_half:
+        return Choice("parts", "Half as many classes predict the rows nearly as well.")
+    return None
+
+
 def choose_kind(views: Mapping[str, Counts], rows: Clustering, clusters: Clusters) -> Verdict:
     members, size = clusters.members, clusters.members.shape[1]
     is_many = size >= _MANY_CATEGORIES
-    is_sparse = all(view.is_sparse() for view in views.values())
-    if is_many and is_sparse and members.sum() >= size * _LEAST_ROWS_EACH:
-        of_half = rows.along_graph(size // 2, n_restarts=1)[0].gain
-        if 0 < (1 - _LEAST_GAIN) * clusters.gain < of_half:
-            return Verdict(Choice("parts", "Half as many classes predict the rows nearly as well."))
     # Mixtures of nearly as many categories as features can explain any rows.
     if not 1 < size <= sum(view.x.width for view in views.values()) * (0.5 if is_many else 0.75):
         return Verdict(Choice("classes", "With so few features or categories, no mixing shows."))
@@ -73,7 +82,7 @@ def _gains_of_mixing(
     views: Mapping[str, Counts], halves: Halves, members: Tensor, generator: Generator
 ) -> dict[float, Tensor]:
     """By alpha: how much better parts than classes, fitted to other rows, predict each row."""
-    folds = torch.randint(2, (len(members), 1), generator=generator, device=members.device)
+    folds = torch.randint(2, (len(members), 1), generator=generator).to(members.device)
     gains: dict[float, list[Tensor]] = {alpha: [] for alpha in _ALPHAS}
     for fitted in folds == 0, folds == 1:
         tested = ~fitted[:, 0] & (members.sum(1) > 0)

@@ -1,12 +1,19 @@
 """Clusters of points: too many at first, and then merged, which escapes k-means's poor optima."""
 
+import math
+
+import numpy as np
 import torch
 from torch import Generator, Tensor
-from torch.nn.functional import one_hot
+
+from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.start.one_hot import as_members, largest
 
 _LLOYD_STEPS = 20
 _TRIALS = 4
 _SPARE_CLUSTERS = 10
+_SEEDING_ROUNDS = 64
+_ROUNDING = 1e-6
 
 
 def cluster(
@@ -15,8 +22,11 @@ def cluster(
     """The best one-hot memberships of several tries, and the finer clusters that began each."""
     n_fine = min(2 * n_clusters + _SPARE_CLUSTERS, len(points))
     fine = [_scatter(points, n_fine, generator) for _ in range(n_restarts)]
-    tries = [_settle(points, merge_nearest(points, members, n_clusters)) for members in fine]
-    return max(tries, key=lambda members: _explained(points, members)), fine
+    merged = (merge_nearest(points, members, n_clusters) for members in fine)
+    tries = [_settle(points, largest(members), members.shape[1]) for members in merged]
+    # Tries that differ only in their numbering tie, and rounding must not choose between them.
+    merits = np.array([_explained(points, members) for members in tries])
+    return tries[int(np.argmax(merits >= (1 - _ROUNDING) * merits.max()))], fine
 
 
 def merge_nearest(points: Tensor, members: Tensor, n_clusters: int) -> Tensor:
@@ -26,29 +36,33 @@ def merge_nearest(points: Tensor, members: Tensor, n_clusters: int) -> Tensor:
 
 def _scatter(points: Tensor, n_clusters: int, generator: Generator) -> Tensor:
     """One-hot memberships by greedy k-means++, whose far seeds give a rare class its own."""
-    lengths = points.square().sum(1)
+    lengths, across = points.square().sum(1), points.T.contiguous()
     seeds, errors = [], torch.full_like(lengths, 4 * float(lengths.max()))
-    for _ in range(n_clusters):
-        cumulative = (errors.double() + 1e-12).cumsum(0)
-        draws = torch.rand(_TRIALS, generator=generator, device=points.device) * cumulative[-1]
+    # Many seeds seldom get in each other's way, so they are drawn several at a time.
+    n_at_once = math.ceil(n_clusters / _SEEDING_ROUNDS)
+    for done in range(0, n_clusters, n_at_once):
+        size, cumulative = min(n_at_once, n_clusters - done), (errors.double() + 1e-12).cumsum(0)
+        draws = torch.rand(size * _TRIALS, generator=generator).to(points.device) * cumulative[-1]
         trials = torch.searchsorted(cumulative, draws).clamp_max(len(points) - 1)
-        distances = torch.addmm(lengths + lengths[trials, None], points[trials], points.T, alpha=-2)
-        outcomes = distances.clamp_min(0).minimum(errors)
-        best = outcomes.sum(1).argmin()
+        distances = torch.addmm(lengths + lengths[trials, None], points[trials], across, alpha=-2)
+        outcomes = distances.clamp_min_(0).minimum(errors)
+        best = outcomes.sum(1).view(size, _TRIALS).argmin(1)
+        best += _TRIALS * torch.arange(size, device=points.device)
         seeds.append(trials[best])
-        errors = outcomes[best]
-    return _settle(points, _assign(points, points[torch.stack(seeds)]), n_steps=5)
+        errors = outcomes[best].amin(0)
+    return _settle(points, _nearest(points, points[torch.cat(seeds)]), n_clusters, n_steps=5)
 
 
-def _settle(points: Tensor, members: Tensor, n_steps: int = _LLOYD_STEPS) -> Tensor:
-    """Lloyd's steps. An empty cluster stays empty."""
+def _settle(points: Tensor, own: Tensor, n_clusters: int, n_steps: int = _LLOYD_STEPS) -> Tensor:
+    """One-hot memberships after Lloyd's steps from each row's `own`. An empty cluster stays so."""
     for _ in range(n_steps):
-        sizes = members.sum(0)[:, None]
-        moved = _assign(points, (members.T @ points / sizes).where(sizes > 0, 1e6))
-        if moved.equal(members):
+        sizes = own.bincount(minlength=n_clusters)[:, None]
+        sums = points.new_zeros(n_clusters, points.shape[1]).index_add_(0, own, points)
+        moved = _nearest(points, (sums / sizes).where(sizes > 0, 1e6))
+        if moved.equal(own):
             break
-        members = moved
-    return members
+        own = moved
+    return as_members(own, n_clusters)
 
 
 def halve(points: Tensor, members: Tensor) -> Tensor:
@@ -58,7 +72,7 @@ def halve(points: Tensor, members: Tensor) -> Tensor:
         return of.T @ points / of.sum(0).clamp_min(1)[:, None]
 
     inner = centres(members)
-    outer = points[(torch.cdist(points, inner) * members).argmax(0)]
+    outer = points[largest((torch.cdist(points, inner) * members).T)]
     for _ in range(3):
         far = members * (torch.cdist(points, outer) < torch.cdist(points, inner))
         inner, outer = centres(members - far), centres(far)
@@ -76,21 +90,39 @@ def merge(members: Tensor, links: Tensor, masses: Tensor, n_clusters: int) -> Te
     For the products of the clusters' sums over their sizes, that is Ward's method. For a graph's
     edges over their degrees, it lowers the normalised cut.
     """
-    links, masses, size = links.double(), masses.double() + 1e-9, len(masses)
-    groups, closed = torch.arange(size, device=links.device), torch.eye(size).to(links).bool()
+    # On the host, since each merger is a few small steps that wait for the last.
+    between, mass = (
+        links.numpy(force=True).astype(float),
+        masses.numpy(force=True) + np.float64(1e-9),
+    )
+    groups, is_open = np.arange(size := len(mass)), np.ones(size, bool)
+
+    def gains_of(some: Array) -> Array:
+        within = between.diagonal()
+        joined = (within + within[some, None] + 2 * between[some]) / (mass + mass[some, None])
+        gains = joined - within / mass - (within / mass)[some, None]
+        return np.where(is_open & (np.arange(size) != some[:, None]), gains, -np.inf)
+
+    # A pair's gain changes only with its own clusters, so each remembers its best partner.
+    partners, best, stale = np.zeros(size, int), np.zeros(size), np.arange(size)
     for _ in range(size - n_clusters):
-        within = links.diagonal()
-        joined = (within + within[:, None] + 2 * links) / (masses + masses[:, None])
-        gains = joined - within / masses - (within / masses)[:, None]
-        kept, lost = divmod(int(gains.masked_fill_(closed, -torch.inf).argmax()), size)
-        links[kept] += links[lost]
-        links[:, kept] += links[:, lost]
-        masses[kept] += masses[lost]
-        closed[lost] = closed[:, lost] = True
-        groups[groups == lost] = kept
-    return members @ one_hot(groups.unique(return_inverse=True)[1]).to(members)
+        gains = gains_of(stale)
+        partners[stale], best[stale] = gains.argmax(1), gains.max(1)
+        kept, lost = sorted((first := best.argmax(), partners[first]))
+        between[kept] += between[lost]
+        between[:, kept] += between[:, lost]
+        mass[kept] += mass[lost]
+        is_open[lost], best[lost], groups[groups == lost], partners[kept] = (
+            False,
+            -np.inf,
+            kept,
+            lost,
+        )
+        stale = np.flatnonzero(is_open & ((partners == kept) | (partners == lost)))
+    numbers = torch.from_numpy(np.unique(groups, return_inverse=True)[1]).to(members.device)
+    joined = as_members(numbers[largest(members)], int(is_open.sum())).to(members)
+    return joined * members.sum(1, keepdim=True)
 
 
-def _assign(points: Tensor, centres: Tensor) -> Tensor:
-    nearest = torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2).argmin(1)
-    return points.new_zeros(len(points), len(centres)).scatter_(1, nearest[:, None], 1)
+def _nearest(points: Tensor, centres: Tensor) -> Tensor:
+    return largest(torch.addmm(centres.square().sum(1), points, centres.T, beta=-1, alpha=2))

@@ -29,12 +29,14 @@ def cluster_by_labels(rows: Clustering, labels: LabelCodes, usual: Tensor) -> La
     """As many clusters as the label-free `usual` ones, and at least one for each label."""
     n_labels = len(labels.values)
     size = max(n_labels, usual.shape[1])
-    given = one_hot(torch.from_numpy(labels.codes) + 1, n_labels + 1)[:, 1:].float()
+    given = one_hot(torch.from_numpy(labels.codes) + 1, n_labels + 1)[:, 1:].to(usual)
     spread = spread_labels(aspects_of(rows, size), given, rows.present, rows.generator)
     unreached = _unreached(usual, given, size - n_labels)
     of_labels = spread.members * (1 - unreached.sum(1, keepdim=True))
     owned = _divided(of_labels, usual, directions(rows.points), size - unreached.shape[1])
-    owners: list[Label | None] = [labels.values[n] for n in (owned.T @ of_labels).argmax(1)]
+    owners: list[Label | None] = [
+        labels.values[n] for n in (owned.T @ of_labels).argmax(1).tolist()
+    ]
     members = torch.cat([owned, unreached], 1)
     members = pad(members, (0, size - members.shape[1]))
     return LabelledClusters(members, owners + [None] * (size - len(owners)), spread.says)

@@ -18,14 +18,22 @@ from pyro_mmlda.kernels.sparse import transposed_matmul
 from pyro_mmlda.models.categories import SMOOTHING, Categories
 from pyro_mmlda.models.effects import ContentEffects
 from pyro_mmlda.models.priors import Concentrations
+from pyro_mmlda.runtime.isolation import threads_for
 from pyro_mmlda.start.choices import Choice
 from pyro_mmlda.start.clustering import Clustering, Clusters
 from pyro_mmlda.start.correction import correct
+from pyro_mmlda.start.embedding import MAX_RANK
 from pyro_mmlda.start.halves import Halves
-from pyro_mmlda.start.kinds import Verdict, are_explained, choose_kind
+from pyro_mmlda.start.kinds import (
+    Verdict,
+    are_explained,
+    choose_kind,
+    has_many_categories,
+    kind_if_redundant,
+)
 from pyro_mmlda.start.labelled import choose_trust, cluster_by_labels
 from pyro_mmlda.start.parts import Parts, find_parts
-from pyro_mmlda.start.views import Counts, Reals, View, view_of
+from pyro_mmlda.start.views import Counts, Reals, View, moved, view_of
 
 SAMPLE_SIZE = SampleSize(least=1000, most=20_000, entries=16_000_000)
 _LEAST_SAY_OF_COUNTS = 0.25
@@ -41,7 +49,7 @@ def cluster_set_size(concept: str, structure: Structure, rows: Clustering, _: ob
 
 @dataclass(frozen=True)
 class Start:
-    """Clusters of a sample of the rows, found on the CPU."""
+    """Clusters of a sample of the rows, found on the fit's device and kept on the CPU."""
 
     sample: Batcher
     coverage: dict[str, float]
@@ -93,8 +101,10 @@ class Start:
         labels = {c: given.of(rows) for c, given in labels.items()}
         start = cls(sample, coverage, structure, batch, views, effects, generator, labels)
         # Children come first, since their categories are among their parent's views.
-        for concept in sorted(structure.members, key=lambda name: -len(structure.lineage(name))):
-            start._cluster(concept, search, kinds.get(concept))
+        order = sorted(structure.members, key=lambda name: -len(structure.lineage(name)))
+        with threads_for(sample.n_entries() + len(rows) * max(MAX_RANK, *structure.sizes.values())):
+            for concept in order:
+                start._cluster(concept, search, kinds.get(concept))
         sizes = {concept: start.members[concept].shape[1] for concept in structure.members}
         return replace(start, structure=replace(structure, n_categories=sizes))
 
@@ -102,18 +112,41 @@ class Start:
         names, children = self.structure.members[concept], self.structure.children[concept]
         below = {child: self.members[child] for child in children}
         generator = self.generator.clone_state()  # So a concept starts as it would alone.
-        rows = Clustering([self.views[m] for m in names] + _category_views(below), generator)
-        clusters = search(concept, self.structure, rows, below)
+        views = [self.views[name] for name in names] + _category_views(below)
+        rows = self._clustering(views, generator)
         if concept in self.labels:
-            self._follow_labels(concept, rows, clusters)
-        else:
-            self._follow_data(concept, rows, clusters, stated)
+            self._follow_labels(concept, rows, search(concept, self.structure, rows, below))
+            return
+        size, clusters = self.structure.sizes[concept], None
+        is_set = concept not in self.structure.automatic
+        if is_set and has_many_categories(self._mixing(concept, rows), rows, size):
+            # EM will reshape parts, so a search for their best clusters would be wasted.
+            rough = rows.rough(size)
+            stated = stated or kind_if_redundant(rows, rough)
+            clusters = rough if stated and stated.value == "parts" else None
+        self._follow_data(
+            concept, rows, clusters or search(concept, self.structure, rows, below), stated
+        )
+
+    def _clustering(self, views: list[View], generator: Generator) -> Clustering:
+        return Clustering([moved(view, self.sample.device) for view in views], generator)
+
+    def _counted(self, concept: str, rows: Clustering) -> dict[str, Counts]:
+        """Its views of plain counts."""
+        views = zip(self.structure.members[concept], rows.views, strict=False)
+        return {m: view for m, view in views if isinstance(view, Counts) and m not in self.effects}
+
+    def _mixing(self, concept: str, rows: Clustering) -> dict[str, Counts]:
+        """The same, or none if they have too little say to show whether the rows are mixtures."""
+        counted, says = self._counted(concept, rows), self._by_source(concept, rows.says)
+        is_enough = sum(says[name] for name in counted) >= _LEAST_SAY_OF_COUNTS
+        return counted if is_enough and not self.structure.children[concept] else {}
 
     def _follow_labels(self, concept: str, rows: Clustering, usual: Clusters) -> None:
         labels = self.labels[concept]
         members, owners, says = cluster_by_labels(rows, labels, usual.members)
         clusters = rows.judge(members, "the labels, spread to the other rows")
-        self.members[concept] = members
+        self.members[concept] = members.cpu()
         self.choices[concept] = {
             "kind": Choice("classes", "It has labels."),
             "clusters": Choice(clusters.method, clusters.describe()),
@@ -130,22 +163,19 @@ class Start:
     def _follow_data(
         self, concept: str, rows: Clustering, clusters: Clusters, stated: Choice | None
     ) -> None:
-        names, children = self.structure.members[concept], self.structure.children[concept]
-        says = self._by_source(concept, rows.says)
-        plain = {name: self.views[name] for name in names if name not in self.effects}
-        counted = {name: view for name, view in plain.items() if isinstance(view, Counts)}
+        says, counted = self._by_source(concept, rows.says), self._counted(concept, rows)
         if stated:
             verdict = Verdict(stated)
-        elif children or sum(says[name] for name in counted) < _LEAST_SAY_OF_COUNTS:
+        elif not self._mixing(concept, rows):
             verdict = Verdict(Choice("classes", "Only plain counts could show any mixing."))
         else:
             verdict = choose_kind(counted, rows, clusters)
         if verdict.kind.value == "parts" and counted:
             # A real value is one token, and so says little of a mixture.
-            self.parts[concept] = find_parts(counted, clusters.members, verdict.alpha)
+            self.parts[concept] = find_parts(counted, clusters.members, verdict.alpha).cpu()
         elif verdict.kind.value == "classes":
             clusters = rows.respent(rows.by_em(clusters) if verdict.is_exact else clusters)
-        self.members[concept], size = clusters.members, clusters.members.shape[1]
+        self.members[concept], size = clusters.members.cpu(), clusters.members.shape[1]
         self.choices[concept] = {
             "kind": verdict.kind,
             "clusters": Choice(clusters.method, clusters.describe()),
@@ -219,7 +249,8 @@ class Start:
 
     def cluster_topics(self, members: Mapping[str, Tensor], n_topics: int) -> Tensor:
         """One-hot (rows, topics): clusters of the rows by their categories."""
-        return Clustering(_category_views(members), self.generator).divide(n_topics).members
+        rows = self._clustering(_category_views(members), self.generator)
+        return rows.divide(n_topics).members.cpu()
 
 
 def _category_views(members: Mapping[str, Tensor]) -> list[View]:

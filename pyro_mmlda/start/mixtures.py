@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from pyro_mmlda.start.views import Reals, View, left_out_scores
+from pyro_mmlda.start.one_hot import hardened
+from pyro_mmlda.start.views import Reals, Scorer, View, joint_scorer
 
 _EM_STEPS = 10
 _SMOOTHINGS = 0.1, 0.5, 2.0
@@ -15,7 +16,7 @@ def refine(views: list[View], members: Tensor, n_steps: int = _EM_STEPS) -> Tens
     """Hard EM in which a row does not count towards its own cluster, where it would stay stuck."""
     present = members.sum(1, keepdim=True)
     for _ in range(n_steps):
-        moved = one_hot(_log_joint(views, members).argmax(1), members.shape[1]) * present
+        moved = hardened(_log_joint(views, members)) * present
         # The rows of a cluster that would vanish stay where they are.
         while (stays := members @ (moved.sum(0) == 0).float() > 0).any():
             moved[stays] = members[stays]
@@ -39,10 +40,10 @@ def drop_one(views: list[View], members: Tensor) -> Tensor:
     lost = -members.sum(1) @ (1 - joint.double().softmax(1)).clamp_min(1e-12).log().float()
     # That saturates where rows are long, so the margins themselves count too.
     best, second = joint.topk(2).values.T
-    lost = lost.maximum((best - second) * members.sum(1) @ one_hot(joint.argmax(1), size).float())
+    lost = lost.maximum((best - second) * members.sum(1) @ hardened(joint))
     freed = -members.sum() * (1 - members.sum(0) / members.sum()).clamp_min(1e-30).log()
     others = torch.arange(size, device=members.device) != (lost - freed).argmin()
-    moved = one_hot(joint[:, others].argmax(1), size - 1).to(members)
+    moved = hardened(joint[:, others])
     return torch.where(members[:, ~others] > 0, moved, members[:, others])
 
 
@@ -51,7 +52,7 @@ def split_one(views: list[View], members: Tensor, halves: Tensor) -> Tensor:
     size, allowed = members.shape[1], members.repeat(1, 2) > 0
     for _ in range(3):
         joint = _log_joint(views, halves)
-        halves = one_hot(joint.where(allowed, -torch.inf).argmax(1), 2 * size) * allowed.float()
+        halves = hardened(joint.where(allowed, -torch.inf)) * allowed
     gains = _log_joint(views, halves).logsumexp(1) - _log_joint(views, members).logsumexp(1)
     parent = (gains @ members).argmax()
     leaving = halves[:, size + parent, None]
@@ -71,13 +72,21 @@ def seed_one(views: list[View], members: Tensor) -> Tensor:
 def evidence(views: list[View], members: Tensor) -> float:
     """How well clusters predict rows that are left out of them, comparably across their number."""
     smoothings = _SMOOTHINGS if not all(isinstance(v, Reals) for v in views) else _SMOOTHINGS[:1]
-    joint = [_log_joint(views, members, smoothing) for smoothing in smoothings]
+    joint = map(_with_shares(views, members), smoothings)
     best = max(float(scores.logsumexp(1).double() @ members.sum(1).double()) for scores in joint)
     # Each row chose its cluster, which flatters the others' predictions of it a little.
     return best - 0.02 * float(members.sum()) * (members.shape[1] > 1)
 
 
-def _log_joint(views: list[View], members: Tensor, smoothing: float = _SMOOTHINGS[0]) -> Tensor:
-    others = members.sum(0) - members
-    log_shares = (others / others.sum(1, keepdim=True).clamp_min(1)).log().clamp_min(-1e4)
-    return left_out_scores(views, members, smoothing) + log_shares
+def _log_joint(views: list[View], members: Tensor) -> Tensor:
+    return _with_shares(views, members)(_SMOOTHINGS[0])
+
+
+def _with_shares(views: list[View], members: Tensor) -> Scorer:
+    """The scores, plus the logarithm of each cluster's share of the other rows."""
+    scores, sizes = joint_scorer(views, members), members.sum(0)
+    # Two logarithms for each cluster serve all rows, since that of 0 is slow.
+    of_others, of_own = (x.clamp_min(0).log().clamp_min(-1e4) for x in (sizes, sizes - 1))
+    log_totals = (sizes.sum() - members.sum(1, keepdim=True)).clamp_min(1).log()
+    log_shares = of_own.where(members > 0, of_others).sub_(log_totals)
+    return lambda smoothing: scores(smoothing) + log_shares

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial, reduce
 
 import torch
 from torch import Generator, Tensor
@@ -12,7 +13,7 @@ from pyro_mmlda.start.embedding import directions
 
 _MAX_CANDIDATES = 8192
 """All rows look for their neighbours among this many, so the cost is linear in the rows."""
-_BLOCK_ROWS = 1024
+_BLOCK_ROWS, _GROUP = 512, 16
 _NEIGHBOURS_PER_DOUBLING = 2.5
 _DECAY = 2.0
 
@@ -31,7 +32,7 @@ class Neighbours:
     def gather(self, values: Tensor) -> Tensor:
         """For each row, the weighted sum of its neighbours' values."""
         sums = [product(x, values) for x in self.edges for product in (matmul, transposed_matmul)]
-        return torch.stack(sums).sum(0)
+        return reduce(torch.Tensor.add_, sums)
 
     def smooth(self, points: Tensor, n_steps: int) -> Tensor:
         """Move each point half way to its neighbours' mean, several times."""
@@ -60,10 +61,10 @@ def _nearest(points: Tensor, present: Tensor, weight: float, generator: Generato
     n_rows, device = len(points), points.device
     rows, points = present.nonzero()[:, 0], directions(points[present])
     # In a random order, so that rows which tie do not all choose the same neighbours.
-    chosen = torch.randperm(len(rows), generator=generator, device=device)[:_MAX_CANDIDATES]
+    chosen = torch.randperm(len(rows), generator=generator)[:_MAX_CANDIDATES].to(device)
     k = min(max(0, len(chosen) - 1), round(_NEIGHBOURS_PER_DOUBLING * math.log2(len(chosen) + 1)))
-    candidates = points[chosen].T
-    found = [(block @ candidates).topk(k + 1) for block in points.split(_BLOCK_ROWS)]
+    candidates = points[chosen].T.contiguous()
+    found = [_greatest(block @ candidates, k + 1) for block in points.split(_BLOCK_ROWS)]
     similarities, places = (torch.cat(parts) for parts in zip(*found, strict=True))
     # A row is not its own neighbour.
     is_own = chosen[places] == torch.arange(len(rows), device=device)[:, None]
@@ -75,3 +76,17 @@ def _nearest(points: Tensor, present: Tensor, weight: float, generator: Generato
     weights = weights * (weight / weights.sum(1, keepdim=True))
     offsets = torch.cat([present.new_zeros(1), present]).cumsum(0) * k
     return SparseRows(weights.ravel(), offsets.int(), rows[chosen][places].ravel().int(), n_rows)
+
+
+def _greatest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`values.topk(k)`. They lie in the k groups whose maxima are largest, so few are sorted."""
+    n_groups, rest = divmod(values.shape[1], _GROUP)
+    if n_groups < 4 * k:
+        return values.topk(k)
+    count = partial(torch.arange, device=values.device)
+    maxima = values[:, : _GROUP * n_groups].unflatten(1, (_GROUP, n_groups)).amax(1)
+    groups = maxima.topk(k, sorted=False).indices
+    places = (groups[:, None] + n_groups * count(_GROUP)[:, None]).flatten(1)
+    places = torch.cat([places, (_GROUP * n_groups + count(rest)).expand(len(values), -1)], 1)
+    greatest, order = values.gather(1, places).topk(k)
+    return greatest, places.gather(1, order)

@@ -13,7 +13,10 @@ from pyro_mmlda.start.views import Counts
 
 _DOUBTED_TOKENS = 0.1
 _TOKENS_FOR_EACH = 150
-_LEAST_STEPS, _MOST_STEPS, _WORK = 120, 400, 100_000_000
+_LEAST_STEPS, _MOST_STEPS, _WORK = 22, 80, 20_000_000
+_MOMENTUM = 0.85
+"""With it, a step of EM gains about as much as six without."""
+_PARTS_WITH_A_FULL_PRIOR = 50
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Parts:
         """By EM for an admixture. Without `learn`, only the shares move."""
         found, present = self, self.shares.sum(1, keepdim=True) > 0
         # Weights balance the views, but a weight that all share would only blur the parts.
-        weight = min(1.0, max(float(view.weights.max()) for view in views.values()))
+        weight = min(1.0, max(view.largest_weight for view in views.values()))
         for _ in range(n_steps):
             tokens, counts = torch.zeros_like(found.shares), dict(found.counts)
             for name, view in views.items():
@@ -48,19 +51,46 @@ class Parts:
                 slope, ratios = explain(view.x, found.shares, features)
                 tokens.addcmul_(found.shares, slope, value=1 / weight)
                 if learn:
-                    counts[name] = features * transposed_matmul(ratios, found.shares)
+                    counts[name] = transposed_matmul(ratios, found.shares).mul_(features)
             # A fraction of a token mostly votes for itself, which a collapsed sampler would forbid.
-            shares = tokens.square() / (tokens + _DOUBTED_TOKENS) + self.alpha
+            shares = tokens.square().div_(tokens.add_(_DOUBTED_TOKENS)).add_(self.alpha)
             shares *= present / shares.sum(1, keepdim=True)
             found = replace(found, shares=shares, counts=counts)
         return found
 
+    def beyond(self, last: Self) -> Self:
+        """Further along the step that has led here, in logarithms so that all stays positive."""
+
+        def further(now: Tensor, before: Tensor, floor: float) -> Tensor:
+            return (now + floor).div_(before + floor).log_().mul_(_MOMENTUM).exp_().mul_(now)
+
+        shares = further(self.shares, last.shares, 1e-30)
+        counts = {name: further(x, last.counts[name], self.beta) for name, x in self.counts.items()}
+        shares /= shares.sum(1, keepdim=True).clamp_min(1e-30)
+        return replace(self, shares=shares, counts=counts)
+
+    def cpu(self) -> Self:
+        counts = {name: x.cpu() for name, x in self.counts.items()}
+        return replace(self, shares=self.shares.cpu(), counts=counts)
+
 
 def find_parts(views: Mapping[str, Counts], members: Tensor, alpha: float) -> Parts:
     """Loosen clusters into parts, for rows whose proportions have about this concentration."""
+    size = members.shape[1]
     n_tokens = max(float(x.x.values.sum() / x.weights.sum()) for x in views.values())
     # In short rows, shares that are drawn to the middle would push the parts too far apart.
-    alpha = max(Parts.alpha, min(alpha / 2, n_tokens / members.shape[1] / _TOKENS_FOR_EACH))
-    work = sum(len(view.x.values) for view in views.values()) * members.shape[1]
-    n_steps = min(_MOST_STEPS, max(_LEAST_STEPS, _WORK // work))
-    return Parts.of(views, members, alpha=alpha).improved(views, n_steps)
+    alpha = max(Parts.alpha, min(alpha / 2, n_tokens / size / _TOKENS_FOR_EACH))
+    work = sum(len(view.x.values) for view in views.values()) * size
+    found = ahead = Parts.of(views, members, alpha=alpha, beta=Parts.beta * thinning(size))
+    for _ in range(min(_MOST_STEPS, max(_LEAST_STEPS, _WORK // work))):
+        found, last = ahead.improved(views, 1), found
+        ahead = found.beyond(last)
+    return found
+
+
+def thinning(n_parts: int) -> float:
+    """The factor of a feature's prior count in each part.
+
+    Many parts have few tokens each, which the usual prior would drown.
+    """
+    return min(1.0, _PARTS_WITH_A_FULL_PRIOR / n_parts)

@@ -73,5 +73,5 @@ def _foretold(view: View, members: Tensor) -> float:
     members = members * view.observed[:, None]
     if not members.any():
         return 0.0
-    known, unknown = ((view.scores(x, 0.5) * x).sum() for x in (members, members.sum(1, True)))
+    known, unknown = ((view.scorer(x)(0.5) * x).sum() for x in (members, members.sum(1, True)))
     return float((known - unknown) / members.sum())

@@ -33,8 +33,8 @@ def spread_labels(
 ) -> Spread:
     """`given` is one-hot (rows, labels), with zeros in the rows that have no label."""
     labelled = given.any(1)
-    codes = given.argmax(1).where(labelled, -1).numpy()
-    some = torch.from_numpy(draw_from_each(codes, _MOST_WEIGHING_ROWS, generator))
+    codes = given.argmax(1).where(labelled, -1).numpy(force=True)
+    some = torch.from_numpy(draw_from_each(codes, _MOST_WEIGHING_ROWS, generator)).to(given.device)
     weights, coefficients = _weigh(aspects, some, given[some])
     says = weights @ torch.stack([aspect.shares for aspect in aspects])
     members = given

@@ -1,6 +1,9 @@
 """Modalities as the start sees them: features to embed, and scores under clusters."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial, reduce
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,7 +20,10 @@ from pyro_mmlda.kernels.normals import (
     with_strays,
 )
 from pyro_mmlda.kernels.sparse import matmul, products_at, row_sums, transposed_matmul
-from pyro_mmlda.models.categories import SMOOTHING
+from pyro_mmlda.start.one_hot import largest
+
+Scorer: TypeAlias = Callable[[float], Tensor]
+"""From the count that is added to each feature to (rows, clusters) log-likelihoods."""
 
 _FARTHEST, _UNEQUAL = 4.0, 1.5
 
@@ -35,6 +41,10 @@ class Counts:
         """The rows whose features can be compared."""
         return self.observed
 
+    @cached_property
+    def largest_weight(self) -> float:
+        return float(self.weights.max())
+
     def features(self, stress_rare: bool = True) -> Values:
         """Square roots in rows of unit length."""
         x = self.x
@@ -49,19 +59,25 @@ class Counts:
     def is_sparse(self) -> bool:
         return len(self.x.values) < SPARSE * int(self.observed.sum()) * self.x.width
 
-    def scores(self, members: Tensor, smoothing: float) -> Tensor:
+    def scorer(self, members: Tensor) -> Scorer:
         """Each row's log-likelihood under each cluster, with the row left out of its own."""
-        x, own = self.x, members.argmax(1)
-        counts = transposed_matmul(x, members) + smoothing
-        totals = counts.sum(0)
-        scores = matmul(x, (counts / totals).log())
-        rows, is_in = x.keep("rows", SparseRows.entry_rows), members.sum(1)
-        own_counts = counts.take(x.columns.long() * len(totals) + own[rows])
-        others = (own_counts - x.values * is_in[rows]).clamp_min(smoothing)
-        lengths = row_sums(x, x.values)
-        other_totals = (totals[own] - lengths * is_in).clamp_min(smoothing * x.shape[1])
-        left_out = row_sums(x, x.values * others.log()) - lengths * other_totals.log()
-        return scores.scatter(1, own[:, None], left_out[:, None])
+        x, own, is_in = self.x, largest(members), members.sum(1)
+        counts, rows = transposed_matmul(x, members), x.entry_rows()
+        totals, lengths = counts.sum(0), x.keep("lengths", lambda x: row_sums(x, x.values))
+        index = torch.int32 if counts.numel() < 2**31 else torch.int64
+        places = own.to(index).index_select(0, rows).add_(x.columns, alpha=len(totals))
+        values = x.values if is_in.all() else x.values * is_in.index_select(0, rows)
+        others = counts.view(-1).index_select(0, places).sub_(values).clamp_min_(0)
+        other_totals = (totals[own] - lengths * is_in).clamp_min(0)
+
+        def scores(smoothing: float) -> Tensor:
+            added = smoothing * x.width
+            found = matmul(x, (counts + smoothing).div_(totals + added).log_())
+            left_out = row_sums(x, (others + smoothing).log_().mul_(x.values))
+            left_out -= lengths * (other_totals + added).log()
+            return found.scatter_(1, own[:, None], left_out[:, None])
+
+        return scores
 
 
 @dataclass(frozen=True)
@@ -86,7 +102,7 @@ class Reals:
     def features(self) -> Values:
         return self.x.nan_to_num() * self.embedded[:, None]
 
-    def scores(self, members: Tensor, smoothing: float) -> Tensor:
+    def scorer(self, members: Tensor) -> Scorer:
         x, members = self.x, members * self.observed[:, None]
         normals, sizes = Normals.of(x, members, self.steps), members.sum(0)
         if not normals.is_full:
@@ -98,7 +114,8 @@ class Reals:
         if normals.is_full:
             kept = (1 - members * squares / (sizes + prior_rows(x.shape[1]))).clamp_min(0.05)
             squares, volumes = squares / kept, volumes + 0.5 * kept.log()
-        return with_strays(-0.5 * squares - volumes, x, SUSPECTED_SHARE) * self.weights[:, None]
+        scores = with_strays(-0.5 * squares - volumes, x, SUSPECTED_SHARE) * self.weights[:, None]
+        return lambda _: scores
 
 
 @dataclass(frozen=True)
@@ -125,8 +142,11 @@ class ShiftedCounts:
     def features(self) -> Values:
         return self.points
 
-    def scores(self, members: Tensor, smoothing: float) -> Tensor:
-        x, own, prior = self.x, members.argmax(1), 1 + smoothing
+    def scorer(self, members: Tensor) -> Scorer:
+        return partial(self._scores, members)
+
+    def _scores(self, members: Tensor, smoothing: float) -> Tensor:
+        x, own, prior = self.x, largest(members), 1 + smoothing
         lengths, rows = row_sums(x, x.values), x.entry_rows()
         counts = transposed_matmul(x, members) + prior
         expected = (self.usual.T @ ((self.design * lengths[:, None]).T @ members)).clamp_min(
@@ -144,6 +164,18 @@ class ShiftedCounts:
 
 
 View = Counts | Reals | ShiftedCounts
+ViewType = TypeVar("ViewType", bound=View)
+
+
+def moved(view: ViewType, device: torch.device) -> ViewType:
+    def move(part: Any) -> Any:
+        if isinstance(part, Counts):
+            return moved(part, device)
+        return part.to(device) if isinstance(part, Values) else part
+
+    if device == view.observed.device:
+        return view
+    return replace(view, **{part.name: move(getattr(view, part.name)) for part in fields(view)})
 
 
 def view_of(modality: str, batch: Batch, schema: Schema) -> View:
@@ -179,6 +211,7 @@ def standard_units(x: Tensor) -> tuple[Tensor, Tensor]:
     return centre, torch.where(scale > 1e-6 * centre.abs(), scale, 1.0)
 
 
-def left_out_scores(views: list[View], members: Tensor, smoothing: float = SMOOTHING) -> Tensor:
-    """(rows, clusters): each row's log-likelihood under clusters made of the other rows."""
-    return torch.stack([view.scores(members, smoothing) for view in views]).sum(0)
+def joint_scorer(views: list[View], members: Tensor) -> Scorer:
+    """Of each row under clusters made of the other rows."""
+    scorers = [view.scorer(members) for view in views]
+    return lambda smoothing: reduce(torch.add, (scores(smoothing) for scores in scorers))
