@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
+from pyro_mmlda.data.labels import column_index_of
 from pyro_mmlda.data.matrices import Array
 
 
@@ -65,8 +65,8 @@ def with_labels(matrix: Array, columns: Sequence[str] | None) -> Array:
 
 
 def columns_of(matrix: Any) -> Sequence[Any] | None:
-    if isinstance(matrix, pd.DataFrame):
-        return list(matrix.columns)
+    if (columns := column_index_of(matrix)) is not None:
+        return list(columns)
     return matrix._labels if isinstance(matrix, LabelledArray) else None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pyro_mmlda.data.annotated import is_anndata
 from pyro_mmlda.data.matrices import Array
 
 
@@ -51,7 +52,15 @@ def shared_index(indexes: Mapping[str, pd.Index | None]) -> pd.Index | None:
     return first
 
 
+def column_index_of(source: Any) -> pd.Index | None:
+    if is_anndata(source):
+        return source.var_names
+    return source.columns if isinstance(source, pd.DataFrame) else None
+
+
 def index_of(source: Any) -> pd.Index | None:
+    if is_anndata(source):
+        return source.obs_names
     return source.index if isinstance(source, pd.Series | pd.DataFrame) else None
 
 

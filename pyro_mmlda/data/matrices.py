@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from pyro_mmlda.data import processes
+from pyro_mmlda.data.annotated import is_anndata, values_of
 from pyro_mmlda.data.slices import even_slices
 
 T = TypeVar("T")
@@ -25,14 +26,15 @@ _NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.int3
 _CELLS = Real, Decimal, np.bool_, type(None), type(pd.NA)
 """What a cell of an object array may be. The last two are missing values."""
 _CURES = {
-    "AnnData": "Pass its counts: adata.to_df(), which keeps the names, or the sparse adata.X.",
-    "MuData": "Pass its counts: {name: part.to_df() for name, part in mdata.mod.items()}.",
+    "MuData": "Pass one of its modalities here, as in mdata['rna'], or pass it as the whole of X.",
     "str": "To read a file, use read_matrix. Text in cells must be converted to numbers.",
 }
 
 
 def as_matrix(name: str, source: Any) -> Matrix:
     """Convert to a numeric array or a canonical CSR array, without copying where possible."""
+    if is_anndata(source):
+        source = values_of(name, source)
     if isinstance(source, pd.DataFrame):
         source = _from_frame(name, source)
     elif isinstance(source, torch.Tensor):
@@ -215,12 +217,12 @@ def _from_array_like(name: str, source: Any) -> Array:
 
 
 def _refuse_containers(name: str, source: Any) -> None:
-    """NumPy descends into whatever can be indexed, and in an AnnData finds no bottom."""
+    """NumPy descends into whatever can be indexed, and in a MuData finds no bottom."""
     while is_sequence(source) and len(source):
         source = source[0]
     if not (hasattr(source, "__array__") or is_sequence(source) or isinstance(source, _CELLS)):
         kind = type(source).__name__
-        cure = _CURES.get(kind, "Pass an array, a sparse matrix, a tensor or a DataFrame.")
+        cure = _CURES.get(kind, "Pass an array, sparse matrix, tensor, DataFrame or AnnData.")
         raise ValueError(f"Modality {name!r} must be a matrix of numbers, not {kind}. {cure}")
 
 

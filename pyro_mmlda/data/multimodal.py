@@ -11,9 +11,10 @@ import pandas as pd
 from pandas.util import hash_pandas_object
 from scipy import sparse
 
+from pyro_mmlda.data.annotated import is_mudata, rows_in_modality
 from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.covariates import Table, as_table
-from pyro_mmlda.data.labels import index_of, shared_index
+from pyro_mmlda.data.labels import column_index_of, index_of, shared_index
 from pyro_mmlda.data.matrices import (
     Array,
     Matrix,
@@ -36,9 +37,15 @@ _CURE = "Replace it, or mark the modality as missing there by making the whole r
 class MultimodalData:
     """Matrices that share their rows, indexable by row as scikit-learn's splitters need.
 
-    `X` maps modality names to NumPy, SciPy sparse, PyTorch or pandas matrices. A modality is
-    missing for a row that is all NaN, or whose entry in the boolean `observed[name]` is False.
-    Any other NaN is a hole: a single missing cell, which a model integrates out or refuses.
+    It is accepted wherever an `X` is. A modality is missing for a row that is all NaN. Any other
+    NaN is a hole: a single missing cell, which a model integrates out or refuses.
+
+    Args:
+        X: A dict from modality names to NumPy arrays, SciPy sparse matrices, PyTorch tensors,
+            DataFrames or AnnData objects, with any covariates beside them. It may also be one such
+            matrix, which is named "x", or a MuData, whose `obs_names` give the rows.
+        observed: For any of the modalities, one boolean for each row, which is False where that
+            modality is missing.
 
     >>> data = MultimodalData({"touch": [[1, 0], [np.nan, np.nan], [2, 5]]})
     >>> data[1:].observed["touch"].tolist()
@@ -48,12 +55,15 @@ class MultimodalData:
     matrices: dict[str, Matrix]
     """Finite values and holes, with zeros in the missing rows."""
     observed: dict[str, Array]
+    """For each modality, whether each row has it."""
     holes: frozenset[str]
     """The modalities that may have holes. Indexing keeps it as it is."""
     tables: dict[str, Table]
     """The covariates. Until a model names them, those that are matrices count as modalities."""
     index: pd.Index | None
+    """The names of the rows, if they have any."""
     columns: dict[str, pd.Index]
+    """The names of the features, for the modalities that have them."""
 
     def __init__(self, X: Any, observed: Mapping[str, Any] | None = None) -> None:
         sources = _by_name(X)
@@ -65,22 +75,22 @@ class MultimodalData:
         if len(self.tables) == len(sources):
             self.tables = {}  # Then they were meant as modalities, and are refused as such.
         self.matrices = {n: as_matrix(n, x) for n, x in sources.items() if n not in self.tables}
+        present = self._match_cells(X) if is_mudata(X) else {}
         _check_row_counts(self.matrices, self.tables)
-        self.columns = {
-            n: sources[n].columns for n in self.matrices if isinstance(sources[n], pd.DataFrame)
-        }
+        columns = {name: column_index_of(sources[name]) for name in self.matrices}
+        self.columns = {name: labels for name, labels in columns.items() if labels is not None}
         self.index = shared_index(
             {
-                f"modality {name!r}": index_of(source)
-                for name, source in sources.items()
-                if name in self.matrices
+                f"modality {name!r}": X.obs_names if name in present else index_of(sources[name])
+                for name in self.matrices
             }
             | {f"covariate {name!r}": index_of(sources[name]) for name in self.tables}
             | {f"observed[{name!r}]": index_of(mask) for name, mask in masks.items()}
         )
         self.observed, self.holes = {}, frozenset()
-        for name in self.matrices:
-            self._find_missing(name, masks.get(name))
+        for name, matrix in self.matrices.items():
+            mask = _checked_mask(name, masks.get(name), matrix.shape[0])
+            self._find_missing(name, mask & present.get(name, True))
         if isinstance(X, MultimodalData):
             self.index, self.columns, self.tables = X.index, dict(X.columns), dict(X.tables)
             self.observed = {name: self.observed[name] & X.observed[name] for name in sources}
@@ -114,7 +124,17 @@ class MultimodalData:
         return np.atleast_1d(np.arange(len(self))[rows])
 
     def select(self, modalities: Iterable[str]) -> "MultimodalData":
-        """The same rows with only some modalities, and with their covariates."""
+        """The same rows with only some modalities.
+
+        Args:
+            modalities: The names to keep.
+
+        Returns:
+            A `MultimodalData` that shares its matrices and its covariates with this one.
+
+        >>> MultimodalData({"touch": np.eye(3), "sound": np.eye(3)}).select(["sound"])
+        MultimodalData(3 rows; sound: (3,))
+        """
         names = [name for name in modalities if name not in self.tables]
         for name in names:
             check_name("modality", name, self.matrices)
@@ -177,10 +197,17 @@ class MultimodalData:
         shapes = ", ".join(f"{name}: {x.shape[1:]}" for name, x in self.matrices.items())
         return f"MultimodalData({len(self)} rows; {shapes})"
 
-    def _find_missing(self, name: str, mask: Any) -> None:
+    def _match_cells(self, mdata: Any) -> dict[str, Array]:
+        """Give every modality a row for each cell, and tell which of those rows it really has."""
+        present = {}
+        for name, matrix in self.matrices.items():
+            if (rows := rows_in_modality(name, mdata)) is not None:
+                self.matrices[name], present[name] = matrix[rows], rows >= 0
+        return present
+
+    def _find_missing(self, name: str, observed: Array) -> None:
         """Note a modality's missing rows and its holes, and set the missing rows to 0."""
         matrix = self.matrices[name]
-        observed = _checked_mask(name, mask, matrix.shape[0])
         if not (finite := is_finite(matrix)):
             n_holes = row_totals(matrix, np.isnan)
             observed &= n_holes < math.prod(matrix.shape[1:])
@@ -200,6 +227,8 @@ def as_multimodal(X: Any) -> MultimodalData:
 def _by_name(X: Any) -> dict[str, Any]:
     if isinstance(X, MultimodalData):
         return X.matrices
+    if is_mudata(X):
+        X = dict(X.mod)
     if isinstance(X, list | tuple) and X and _is_matrix(X[0]):
         raise ValueError("X is a list of matrices. Name them: {'image': X[0], 'words': X[1]}.")
     # SciPy's dictionary-of-keys matrix is a Mapping too.

@@ -1,5 +1,5 @@
 """Matrices from the files that researchers keep them in."""
 
-from pyro_mmlda.io.readers.formats import read_matrix, read_modalities
+from pyro_mmlda.io.readers.reading import read_matrix, read_modalities
 
 __all__ = ["read_matrix", "read_modalities"]

@@ -1,7 +1,7 @@
 """NumPy's, SciPy's and Matrix Market's files."""
 
-import gzip
 import io
+import itertools
 import math
 import re
 import zipfile
@@ -16,7 +16,11 @@ from scipy import sparse
 from pyro_mmlda.data.matrices import Matrix
 from pyro_mmlda.io.readers.limits import check_shape, check_values
 from pyro_mmlda.io.readers.options import SampleAxis
+from pyro_mmlda.io.readers.streams import BLOCK, blocks, open_bytes
 
+_MARKET_HEADER_BYTES = 16 * BLOCK
+_MARKET_LINE_BYTES = 128
+"""Far more than an entry takes."""
 _COMMENTS = re.compile(rb"(?:\s*%.*)*+")
 _IN_NUMBERS = (
     b"0123456789+-.eE \t\r\n" + b"naifty" + b"NAIFTY"
@@ -46,18 +50,22 @@ def read_npz(path: Path, samples: SampleAxis | None) -> dict[str, Matrix]:
 
 
 def read_market(path: Path) -> Matrix:
-    n_rows, n_columns, n_stored, _, field, _ = scipy.io.mminfo(path)
-    check_shape((n_rows, n_columns), n_stored)
-    if field == "complex":
-        raise ValueError("It holds complex numbers, not real ones.")
-    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-        banner, body = file.readline(), file.read()
+    with open_bytes(path) as file:
+        header = io.BytesIO(file.read(_MARKET_HEADER_BYTES))
+        n_rows, n_columns, n_stored, _, field, _ = scipy.io.mminfo(header)
+        check_shape((n_rows, n_columns), n_stored)
+        if field == "complex":
+            raise ValueError("It holds complex numbers, not real ones.")
+        n_blocks = (_MARKET_HEADER_BYTES + n_stored * _MARKET_LINE_BYTES) // BLOCK
+        banner, _, body = b"".join(itertools.islice(blocks(file), n_blocks)).partition(b"\n")
+        if file.read(1):
+            raise ValueError(f"It is far longer than the {n_stored:,} entries that it declares.")
     # SciPy stops at the first character that it does not expect. It would read 1,5 as 1, and so
     # too 1.5 or 1e+05 in a file that calls its values integers. If no line end follows such a
     # character, it crashes the process.
     _check_characters(body)
     banner = re.sub(rb"(?i)\S*integer", b"real", banner)
-    return scipy.io.mmread(io.BytesIO(b"".join([banner, body, b"\n"])))
+    return scipy.io.mmread(io.BytesIO(b"".join([banner, b"\n", body, b"\n"])))
 
 
 def _check_characters(body: bytes) -> None:
@@ -87,6 +95,8 @@ def with_samples_in_rows(matrix: Any, samples: SampleAxis | None) -> Any:
     if hasattr(matrix, "check_format"):
         # SciPy trusts a file's indices, and one out of range would crash the process later.
         matrix.check_format(full_check=True)
+        if (np.diff(matrix.indptr) < 0).any():  # SciPy skips this if the last offset is 0.
+            raise ValueError("It is damaged: the offsets of a sparse matrix fall.")
     return sparse.csr_array(matrix.T if samples == "columns" else matrix)
 
 

@@ -3,34 +3,33 @@
 import math
 import re
 import warnings
-from pathlib import Path
-from typing import TextIO
+from collections.abc import Sequence
+from typing import Any, TextIO
 
 import numpy as np
 import pandas as pd
 
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.io.readers.layout import Layout
-from pyro_mmlda.io.readers.limits import check_shape
-from pyro_mmlda.io.readers.lines import MISSING, Line, is_numeral, lines_from
+from pyro_mmlda.io.readers.lines import MISSING, SEPARATORS, TRUTHS, Line, is_numeral, lines_from
 from pyro_mmlda.io.readers.options import Options
 
 _TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum|all|合計|総計|計")
 
 
-def read_delimited(file: TextIO, options: Options) -> Array | pd.DataFrame:
-    layout = Layout.of(file, options)
-    check_shape((layout.survey.n_lines, layout.width))
+def read_delimited(
+    file: TextIO, options: Options, separators: Sequence[str] = SEPARATORS
+) -> Array | pd.DataFrame:
+    layout = Layout.of(file, options, separators)
     _check_row(layout.first_row, layout)
     try:
-        values, names = _parse(file, layout)
+        values, index = _parse(file, layout)
     except ValueError:
         for line in lines_from(file, layout.first_row):
             _check_row(line, layout)
             if _overruns(line, layout):
                 raise ValueError(f"Line {line.number} ends in stray separators.") from None
         raise
-    index = pd.Index(names) if layout.has_row_names else None
     if blank := _blank_rows(file, layout, values):
         values = np.delete(values, blank, axis=0)
         index = None if index is None else index.delete(blank)
@@ -42,55 +41,46 @@ def read_delimited(file: TextIO, options: Options) -> Array | pd.DataFrame:
     return table
 
 
-def _parse(file: TextIO, layout: Layout) -> tuple[Array, list[str]]:
+def _parse(file: TextIO, layout: Layout) -> tuple[Array, pd.Index | None]:
     """One row for every line, blank ones too, so that a row's number gives its line."""
-    names = []
-
-    def set_aside(name: str) -> int:
-        """pandas would read the name "NA" as missing, and "007" as 7."""
-        names.append(name.strip())
-        return 0
-
-    source, n_skipped = _source(file, layout)
-    # Whole numbers parse twice as fast when no dtype is asked for, so it is checked afterwards.
+    file.seek(0)
+    for _ in range(layout.first_row.number - 1):  # pandas would look for quotes in them.
+        file.readline()
+    # Whole numbers parse twice as fast when no dtype is asked for.
     with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
         frame = pd.read_csv(
-            source,
-            encoding=file.encoding,
-            compression=None,
-            sep=r"\s+" if layout.separator == " " and layout.survey.has_tabs else layout.separator,
+            file,
+            sep=r"\s+" if layout.separator == " " else layout.separator,
             decimal=layout.decimal,
-            skiprows=n_skipped,
             names=range(layout.n_fields),
-            converters={0: set_aside} if layout.has_row_names else None,
-            na_values=[mark + padding for mark in MISSING for padding in ("", " ")],
+            # Otherwise the name "NA" would be missing, and "007" would be 7.
+            converters={0: str.strip} if layout.has_row_names else None,
+            na_values=MISSING,
             keep_default_na=False,
-            skipinitialspace=layout.survey.has_padding,
+            skipinitialspace=True,
             skip_blank_lines=False,
         )
-    if any(dtype.kind not in "iuf" for dtype in set(frame.dtypes)):
-        raise ValueError("Its cells are not all numbers that a float64 can hold.")
-    values = frame.to_numpy(dtype=float)
-    if not np.isnan(values[:, layout.width :]).all():
+    names = frame.pop(0).tolist() if layout.has_row_names else None
+    for column in frame.select_dtypes(exclude=["number", "bool"]):
+        codes, cells = pd.factorize(frame[column], use_na_sentinel=False)
+        frame[column] = np.array([_value(cell, layout.decimal) for cell in cells])[codes]
+    values, width = frame.to_numpy(dtype=float), layout.width - layout.has_row_names
+    if not np.isnan(values[:, width:]).all():
         raise ValueError("Its rows are not all of one length.")
-    if "\n" in "".join(names):
+    if names and "\n" in "".join(names):
         raise ValueError("A row's name has a line break in it.")
-    return values[:, layout.has_row_names : layout.width], names
+    return values[:, :width], None if names is None else pd.Index(names)
 
 
-def _source(file: TextIO, layout: Layout) -> tuple[TextIO | Path, int]:
-    """What pandas is to read, and how many lines it must skip there.
-
-    Given a path, it may use several threads. But names must come in order, and it miscounts lone
-    returns, which the open file translates.
-    """
-    n_above = layout.first_row.number - 1
-    if not layout.has_row_names and not layout.survey.has_lone_returns:
-        return Path(file.name).absolute(), n_above
-    file.seek(0)
-    for _ in range(n_above):
-        file.readline()
-    return file, 0
+def _value(cell: Any, decimal: str) -> float:
+    """For the cells that pandas leaves as text, such as `True` in a column with numbers."""
+    if not isinstance(cell, str):
+        return float(cell)
+    if (cell := cell.strip()) in MISSING or cell in TRUTHS:
+        return TRUTHS.get(cell, math.nan)
+    if not cell.isascii() or "_" in cell or (decimal != "." and "." in cell):
+        raise ValueError(f"{cell!r} is not a number.")  # Though Python would take it for one.
+    return float(cell.replace(decimal, "."))
 
 
 def _blank_rows(file: TextIO, layout: Layout, values: Array) -> list[int]:
@@ -144,10 +134,8 @@ def _ends_in_empty_cells(line: Line, layout: Layout) -> bool:
 
 
 def _is_number(cell: str, decimal: str) -> bool:
-    if not cell.isascii() or "_" in cell or (decimal != "." and "." in cell):
-        return False  # Python takes these, and pandas does not.
     try:
-        return math.isfinite(float(cell.replace(decimal, ".")))
+        return math.isfinite(_value(cell, decimal))
     except ValueError:
         return False
 

@@ -1,146 +1,103 @@
-"""Choosing a file's reader, holding it to the options, and naming the file in its complaints."""
+"""The formats, the options that each takes, and which of them a file is in."""
 
-import os
+import codecs
+import itertools
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
 
-import pandas as pd
-
-from pyro_mmlda.data.matrices import Matrix
-from pyro_mmlda.io.readers.arrays import read_market, read_npy, read_npz, with_samples_in_rows
-from pyro_mmlda.io.readers.delimited import read_delimited
-from pyro_mmlda.io.readers.ldac import is_ldac, read_ldac
-from pyro_mmlda.io.readers.matlab import read_mat
-from pyro_mmlda.io.readers.options import Options, SampleAxis
+from pyro_mmlda.io.readers.layout import SAMPLE_LINES
+from pyro_mmlda.io.readers.options import Options
+from pyro_mmlda.io.readers.single_cell import is_10x
+from pyro_mmlda.io.readers.sparse_text import is_docword, is_ldac, is_svmlight
+from pyro_mmlda.io.readers.streams import (
+    COMPRESSIONS,
+    is_compressed,
+    open_bytes,
+    open_text,
+    unpacked_name,
+)
 
 
 class Format(Enum):
     DELIMITED = "delimited text"
     LDAC = "lda-c"
+    SVMLIGHT = "svmlight"
+    DOCWORD = "UCI docword"
     MARKET = "Matrix Market"
     NPY = ".npy"
     NPZ = ".npz"
     MAT = ".mat"
+    XLSX = ".xlsx"
+    H5AD = ".h5ad"
+    H5MU = ".h5mu"
+    TENX = "10x"
 
     def takes(self, option: str) -> bool:
-        return self in _TEXT_OPTIONS.get(option, Format)
+        return self in _TAKERS[option]
 
 
-COLLECTIONS = (Format.NPZ, Format.MAT)
-"""The formats that can hold several matrices."""
+COLLECTIONS = (Format.NPZ, Format.MAT, Format.XLSX, Format.H5AD, Format.H5MU, Format.TENX)
+"""The formats that `read_modalities` reads."""
+WITHOUT_WIDTH = (Format.LDAC, Format.SVMLIGHT)
+"""The formats that do not record their number of features, and are padded to `n_features`."""
 
+_TABLES = (Format.DELIMITED, Format.XLSX)
+_TEXT = (Format.DELIMITED, Format.LDAC, Format.SVMLIGHT, Format.DOCWORD)
+_TAKERS = {
+    "header": _TABLES,
+    "row_names": _TABLES,
+    "decimal": _TABLES,
+    "encoding": _TEXT,
+    "n_features": tuple(Format),
+    "samples": (*_TEXT, Format.MARKET, Format.NPY, Format.NPZ, Format.MAT, Format.XLSX),
+    "sheet": (Format.XLSX,),
+    "zero_based": (Format.SVMLIGHT,),
+}
 _EXTENSIONS = {
     Format.LDAC: (".ldac", ".lda-c"),
-    Format.MARKET: (".mtx", ".mtx.gz", ".mm"),
+    Format.SVMLIGHT: (".svm", ".svmlight", ".libsvm"),
+    Format.MARKET: (".mtx", ".mm"),
     Format.NPY: (".npy",),
     Format.NPZ: (".npz",),
     Format.MAT: (".mat",),
+    Format.XLSX: (".xlsx", ".xlsm"),
+    Format.H5AD: (".h5ad",),
+    Format.H5MU: (".h5mu",),
 }
-_TEXT_OPTIONS = {
-    "header": [Format.DELIMITED],
-    "row_names": [Format.DELIMITED],
-    "decimal": [Format.DELIMITED],
-    "encoding": [Format.DELIMITED, Format.LDAC],
-}
-
-
-def read_matrix(
-    path: str | os.PathLike[str],
-    *,
-    header: bool | None = None,
-    row_names: bool | None = None,
-    decimal: str | None = None,
-    encoding: str | None = None,
-    n_features: int | None = None,
-    samples: SampleAxis | None = None,
-) -> Matrix | pd.DataFrame:
-    """Read delimited text, lda-c, Matrix Market, .npy, or a .npz or .mat file of one matrix.
-
-    Text with column or row names gives a DataFrame, a sparse format a CSR array, and anything else
-    a NumPy array. `header`, `row_names` and `decimal` settle what delimited text leaves ambiguous,
-    and the error says which one is needed. `encoding` is that of text, UTF-8 by default. An option
-    that the file's format has no use for is refused.
-
-    `samples="columns"` turns a file that has a column per sample, with its names. `n_features` is
-    the width of the result: an lda-c file is padded to it, and any other file must have it.
-    """
-    path, options = Path(path), Options(header, row_names, decimal, encoding, n_features, samples)
-    kind = format_of(path, options)
-    with _blaming(path):
-        for option, value in options.given.items():
-            if not kind.takes(option):
-                raise ValueError(
-                    f"{option}={value!r} has no meaning in the {kind.value} format. Leave it out."
-                )
-        if kind in COLLECTIONS:
-            matrices = _read_several(path, kind, samples)
-            if len(matrices) > 1:
-                raise ValueError(f"It holds {list(matrices)}. Use read_modalities.")
-            (matrix,) = matrices.values()
-        else:
-            matrix = with_samples_in_rows(_read_one(path, kind, options), samples)
-        if n_features not in (None, matrix.shape[1]):
-            raise ValueError(f"It has {matrix.shape[1]} features, not {n_features}.")
-        return matrix
-
-
-def read_modalities(
-    path: str | os.PathLike[str], *, samples: SampleAxis | None = None
-) -> dict[str, Matrix]:
-    """Read every matrix of a .npz or .mat file, by name. Vectors, such as labels, are left out.
-
-    The views in a MATLAB cell array `X` are named "X1", "X2" and so on. `samples` says whether the
-    samples are stored in "rows" or "columns"; they are always returned as rows. Without it, those
-    of a .npz file are taken to be rows, and the shapes decide for a .mat file.
-    """
-    path = Path(path)
-    kind = format_of(path, Options(samples=samples))
-    with _blaming(path):
-        if kind not in COLLECTIONS:
-            raise ValueError("Only .mat and .npz files hold several matrices. Use read_matrix.")
-        return _read_several(path, kind, samples)
+_JUDGED_BYTES = 4096
+_JUDGED_LINES = 10_000
+_NEVER_IN_TEXT = re.compile(r"[\x00-\x08\x0e-\x19]")
 
 
 def format_of(path: Path, options: Options) -> Format:
-    """By its extension or, failing that, by its first line."""
+    """By its extension or, failing that, by its first lines."""
     status = path.stat()  # A missing or forbidden file keeps its usual exception.
+    if path.is_dir():
+        if is_10x(path):
+            return Format.TENX
+        raise ValueError(f"{path}: It is a folder, with no 10x matrix.mtx in it. Name a file.")
     if not stat.S_ISREG(status.st_mode):
-        what = "a folder" if path.is_dir() else "a pipe or a device"
-        raise ValueError(f"{path}: It is {what}. Name a file.")
+        raise ValueError(f"{path}: It is a pipe or a device. Name a file.")
     path.open("rb").close()
     if not status.st_size:
         raise ValueError(f"{path}: It is empty.")
-    for kind, extensions in _EXTENSIONS.items():
-        if path.name.lower().endswith(extensions):
-            return kind
-    with _blaming(path), path.open(encoding=options.codec) as file:
-        return Format.LDAC if is_ldac(file) else Format.DELIMITED
-
-
-def _read_one(path: Path, kind: Format, options: Options) -> Matrix | pd.DataFrame:
-    """The matrix as it is stored."""
-    if kind is Format.NPY:
-        return read_npy(path)
-    if kind is Format.MARKET:
-        return read_market(path)
-    with path.open(encoding=options.codec) as file:
-        if kind is Format.LDAC:
-            return read_ldac(file, None if options.samples == "columns" else options.n_features)
-        return read_delimited(file, options)
-
-
-def _read_several(path: Path, kind: Format, samples: SampleAxis | None) -> dict[str, Matrix]:
-    matrices = read_mat(path, samples) if kind is Format.MAT else read_npz(path, samples)
-    if not matrices:
-        raise ValueError("It holds no (rows, features) matrix of real numbers.")
-    return matrices
+    with blaming(path):
+        for kind, extensions in _EXTENSIONS.items():
+            if unpacked_name(path).name.lower().endswith(extensions):
+                if is_compressed(path) and kind not in (*_TEXT, Format.MARKET):
+                    raise ValueError(f"It is a compressed {kind.value} file. Unpack it first.")
+                return kind
+        _refuse_binary(path, options)
+        return _text_format(path, options)
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path) -> Iterator[None]:
+    """Name the file in whatever error its contents cause."""
     try:
         yield
     except UnicodeError as error:
@@ -150,8 +107,34 @@ def _blaming(path: Path) -> Iterator[None]:
         ) from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+    except ImportError as error:
+        raise ImportError(f"{path}: {error}") from None
     except MemoryError:
         raise
     except Exception as error:
-        # NumPy's and SciPy's readers meet a damaged file with a dozen kinds of exception.
-        raise ValueError(f"{path}: It cannot be read ({error}).") from error
+        # The libraries meet a damaged file with a dozen kinds of exception.
+        raise ValueError(f"{path}: It cannot be read, and may be damaged ({error}).") from error
+
+
+def _refuse_binary(path: Path, options: Options) -> None:
+    with open_bytes(path) as file:
+        start = file.read(_JUDGED_BYTES)
+    is_utf_16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if not is_utf_16 and _NEVER_IN_TEXT.search(start.decode(options.codec, "replace")):
+        known = [kind.value for kind in _EXTENSIONS if kind.value.startswith(".")]
+        raise ValueError(
+            "It is a binary file of an unknown format. Save it as CSV or, if it is one of "
+            f"{', '.join([*known, *COMPRESSIONS])}, end its name in that."
+        )
+
+
+def _text_format(path: Path, options: Options) -> Format:
+    with open_text(path, options.codec) as file:
+        filled = filter(None, map(str.strip, itertools.islice(file, _JUDGED_LINES)))
+        # Rows of lda-c with nothing in them say nothing of the format.
+        lines = list(itertools.islice(itertools.dropwhile("0".__eq__, filled), SAMPLE_LINES))
+    if is_svmlight(lines):
+        return Format.SVMLIGHT
+    if is_ldac(lines):
+        return Format.LDAC
+    return Format.DOCWORD if is_docword(lines) else Format.DELIMITED

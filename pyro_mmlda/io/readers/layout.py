@@ -8,18 +8,18 @@ from typing import TextIO
 
 from pyro_mmlda.io.readers.decimal_mark import decimal_mark, refuse_comma_in_both_roles
 from pyro_mmlda.io.readers.id_columns import is_id_heading, is_stray_id_column, looks_like_ids
+from pyro_mmlda.io.readers.limits import MAX_SIDE, check_shape
 from pyro_mmlda.io.readers.lines import (
-    SEPARATORS,
+    TRUTHS,
     Line,
     counts_up,
     is_numbering,
     is_numeral,
     is_word,
-    lines_from,
 )
 from pyro_mmlda.io.readers.numeric_header import looks_like_a_header
 from pyro_mmlda.io.readers.options import Options
-from pyro_mmlda.io.readers.survey import Survey
+from pyro_mmlda.io.readers.streams import running_count
 
 SAMPLE_LINES = 40
 
@@ -35,11 +35,10 @@ class Layout:
     """Room for these and for trailing separators."""
     header: list[str] | None
     has_row_names: bool
-    survey: Survey
 
     @classmethod
-    def of(cls, file: TextIO, options: Options) -> "Layout":
-        lines = _first_lines(file)
+    def of(cls, file: TextIO, options: Options, separators: Sequence[str]) -> "Layout":
+        lines = _first_lines(file, separators)
         widths = [len(line.cells) for line in lines if line.has_numbers]
         if not widths:
             raise ValueError(
@@ -54,25 +53,25 @@ class Layout:
         if header:
             _refuse_stray_ids(header, rows)
         separator = rows[0].separator
-        survey = Survey.of(file, separator)
+        for n_lines in running_count(file, "\n"):
+            check_shape((n_lines, width))
         if options.decimal == "," and header is None:
             refuse_comma_in_both_roles(rows)
-        decimal = options.decimal or (
-            decimal_mark(rows, lines_from(file, rows[0]), named) if survey.has_marks else "."
-        )
+        decimal = options.decimal or decimal_mark(file, rows, named)
         n_separators = 0 if separator == " " else max(row.text.count(separator) for row in rows)
         n_fields = max(width, n_separators) + 1
-        return cls(separator, decimal, rows[0], width, n_fields, header, named, survey)
+        return cls(separator, decimal, rows[0], width, n_fields, header, named)
 
 
-def _first_lines(file: TextIO) -> list[Line]:
+def _first_lines(file: TextIO, separators: Sequence[str]) -> list[Line]:
     """Split by the separator under which the most lines are rows of numbers."""
-    filled = ((number, text) for number, text in enumerate(file, 1) if text.strip(" \n"))
+    numbered = enumerate(itertools.islice(file, MAX_SIDE), 1)
+    filled = ((number, text) for number, text in numbered if text.strip(" \n"))
     sample = list(itertools.islice(filled, SAMPLE_LINES))
     for number, text in sample:
         if text.count('"') % 2:
             raise ValueError(f"Line {number} leaves a quote open. Keep each name on one line.")
-    readings = [[Line(*line, separator) for line in sample] for separator in SEPARATORS]
+    readings = [[Line(*line, separator) for line in sample] for separator in separators]
     return max(readings, key=lambda lines: sum(len(x.cells) > 1 and x.has_numbers for x in lines))
 
 
@@ -130,6 +129,8 @@ def _starts_with_numbered_header(rows: list[Line], width: int) -> bool:
     if not first.has_numbers or not others:
         return False
     (corner, *rest), names = first.cells, _first_column(others)
+    if _has_counted_truths(first, others):
+        return True
     if is_id_heading(corner) and not (_are_words(names) and any(map(is_id_heading, names))):
         return True
     if _lacks_corner(first, others, width):
@@ -145,6 +146,14 @@ def _starts_with_numbered_header(rows: list[Line], width: int) -> bool:
             "names or data. Pass header=True or header=False."
         )
     return False
+
+
+def _has_counted_truths(first: Line, others: list[Line]) -> bool:
+    """Whether "true" and "false" are words that head columns of numbers."""
+    truths = [cell for cell in first.cells if cell in TRUTHS]
+    if not truths or len(set(truths)) < len(truths) or any(map(is_numeral, first.cells)):
+        return False
+    return not any(cell in TRUTHS for row in others for cell in row.cells[1:])
 
 
 def _lacks_corner(heading: Line, rows: list[Line], width: int) -> bool:

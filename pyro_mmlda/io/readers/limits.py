@@ -7,6 +7,10 @@ MAX_VALUES = 250_000_000
 """Stored values in one file: 2 GB as float64."""
 MAX_SIDE = 20_000_000
 """Rows or columns. A sparse matrix costs memory for these even when it is empty."""
+MAX_UNPACKED = 4_000_000_000
+"""Bytes of text from a compressed file or a workbook."""
+MAX_LINE = 50_000_000
+"""Bytes in one line of compressed text. A line is held in memory whole."""
 
 
 def check_values(n_values: int) -> None:
@@ -22,3 +26,10 @@ def check_shape(shape: Sequence[int], n_stored: int | None = None) -> None:
         raise ValueError(
             f"It declares a shape of {tuple(sides)}, beyond the limit of {MAX_SIDE:,} a side."
         )
+
+
+def check_unpacked(n_bytes: int, line_length: int = 0) -> None:
+    if n_bytes > MAX_UNPACKED:
+        raise ValueError(f"It unpacks to a size beyond the limit of {MAX_UNPACKED:,} bytes.")
+    if line_length > MAX_LINE:
+        raise ValueError(f"It unpacks to a line beyond the limit of {MAX_LINE:,} bytes.")

@@ -11,6 +11,8 @@ from typing import TextIO
 SEPARATORS = ("\t", ";", ",", " ")
 """In order of trust: a comma may be a decimal mark, and a space may be part of a name."""
 MISSING = frozenset({"", "NaN", "nan", "-nan", "NAN", "NA", "N/A", "n/a", "#N/A", "NULL", "null"})
+TRUTHS = {"True": 1, "TRUE": 1, "true": 1, "False": 0, "FALSE": 0, "false": 0}
+"""They are values among values and words among words, so they prove nothing about names."""
 
 _JUDGED_CELLS = 64
 # Looser than any parser, so that a row of oddly written numbers is refused as a bad row of data
@@ -23,7 +25,7 @@ def is_numeral(cell: str) -> bool:
 
 
 def is_word(cell: str) -> bool:
-    return cell not in MISSING and not is_numeral(cell)
+    return cell not in MISSING and cell not in TRUTHS and not is_numeral(cell)
 
 
 def counts_up(cells: Sequence[str]) -> bool:
@@ -71,8 +73,8 @@ class Line:
     def has_numbers(self) -> bool:
         """Whether it is mostly numbers, apart from a name at its start."""
         spread = self.cells[:: 1 + len(self.cells) // _JUDGED_CELLS]
-        n_numerals, n_words = sum(map(is_numeral, spread)), sum(map(is_word, spread[1:]))
-        return not self.is_comment and n_numerals >= max(n_words, 1)
+        n_values = sum(cell in TRUTHS or is_numeral(cell) for cell in spread)
+        return not self.is_comment and n_values >= max(sum(map(is_word, spread[1:])), 1)
 
     @property
     def is_prose(self) -> bool:

@@ -24,11 +24,13 @@ class Options:
     encoding: str | None = None
     n_features: int | None = None
     samples: SampleAxis | None = None
+    sheet: str | None = None
+    zero_based: bool | None = None
 
     def __post_init__(self) -> None:
-        for name, value in (("header", self.header), ("row_names", self.row_names)):
+        for name in "header", "row_names", "zero_based":
             # To pandas, header=0 means that there is one.
-            if not isinstance(value, bool | np.bool_ | None):
+            if not isinstance(value := getattr(self, name), bool | np.bool_ | None):
                 raise ValueError(f"{name} must be True, False or None, not {value!r}.")
         if self.decimal is not None:
             check_name("decimal mark", self.decimal, DECIMAL_MARKS)
