@@ -168,8 +168,8 @@ def test_an_object_array_may_mark_a_missing_row_but_not_hold_text():
         MultimodalData(cells)
 
 
-class AnnData:
-    """Like the real one, and like MuData, each of its rows is another of its kind."""
+class Bottomless:
+    """Like a MuData, each of its rows is another of its kind."""
 
     shape = 3, 2
 
@@ -177,10 +177,10 @@ class AnnData:
         return 3
 
     def __getitem__(self, row):
-        return (AnnData(), AnnData(), AnnData())[row]
+        return (Bottomless(), Bottomless(), Bottomless())[row]
 
 
-@pytest.mark.parametrize("X", [AnnData(), {"rna": AnnData()}, {"rna": [AnnData()]}])
+@pytest.mark.parametrize("X", [Bottomless(), {"rna": Bottomless()}, {"rna": [Bottomless()]}])
 def test_a_container_is_refused_at_once_with_the_cure(X):
-    with pytest.raises(ValueError, match=r"not AnnData.*adata\.to_df"):
+    with pytest.raises(ValueError, match=r"not Bottomless\. Pass an array"):
         MultimodalData(X)

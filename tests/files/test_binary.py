@@ -1,8 +1,11 @@
 """NumPy, SciPy, Matrix Market and MATLAB files."""
 
 import gzip
+import itertools
+import pickle
 import zipfile
 
+import h5py
 import numpy as np
 import pytest
 import scipy.io
@@ -21,6 +24,7 @@ WRITERS = {
     "dense.mtx": lambda path: scipy.io.mmwrite(path, IMAGE),
     "sparse.mtx": lambda path: scipy.io.mmwrite(path, sparse.coo_array(IMAGE)),
     "a.mat": lambda path: scipy.io.savemat(path, {"counts": IMAGE, "note": "June"}),
+    "hdf5.mat": lambda path: save_7_3(path, {"counts": IMAGE, "note": "June"}),
 }
 MARKET = "%%MatrixMarket matrix coordinate real general\n"
 
@@ -30,6 +34,38 @@ def cell(*views):
     for position, view in enumerate(views):
         array[0, position] = view
     return array
+
+
+def save_7_3(path, variables):
+    """In MATLAB's layout: transposed arrays, with the contents of cells under #refs#."""
+    numbers = itertools.count()
+
+    def put(name, value):
+        kind, value = "double", list(value) if isinstance(value, str) else value
+        if sparse.issparse(value):
+            item = file.create_group(name)
+            item.attrs["MATLAB_sparse"] = np.uint64(value.shape[0])
+            item["jc"] = value.indptr.astype(np.uint64)
+            if value.nnz:
+                item["data"], item["ir"] = value.data, value.indices.astype(np.uint64)
+        else:
+            array = np.atleast_2d(value)
+            if array.dtype == object:
+                parts = [put(f"#refs#/{next(numbers)}", part) for part in array.flat]
+                kind, array = "cell", np.array([parts], h5py.ref_dtype)
+            elif array.dtype.kind == "U":
+                kind, array = "char", array.view(np.uint32).astype(np.uint16)
+            elif array.dtype == bool:
+                kind, array = "logical", array.astype(np.uint8)
+            item = file.create_dataset(name, data=array.T)
+        item.attrs["MATLAB_class"] = np.bytes_(kind)
+        return item.ref
+
+    with h5py.File(path, "w", userblock_size=512) as file:
+        for name, value in variables.items():
+            put(name, value)
+    with path.open("r+b") as raw:
+        raw.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM")
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -111,6 +147,22 @@ def test_a_sparse_index_out_of_range_is_refused(tmp_path):
         read_matrix(tmp_path / "a.npz")
 
 
+def test_sparse_offsets_that_fall_back_to_0_are_refused(tmp_path):
+    parts = {"format": "csc", "shape": (2, 2), "data": [1], "indices": [0], "indptr": [0, 9, 0]}
+    np.savez(tmp_path / "a.npz", **parts)
+    with pytest.raises(ValueError, match=r"a\.npz: .*(offsets|non-decreasing)"):
+        read_matrix(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize(
+    "content", [pickle.dumps(IMAGE), b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", gzip.compress(b"5,1\n")]
+)
+def test_an_unknown_binary_file_is_called_that(tmp_path, content):
+    (tmp_path / "a.dat").write_bytes(content)
+    with pytest.raises(ValueError, match=r"a\.dat: It is a binary file of an unknown format"):
+        read_matrix(tmp_path / "a.dat")
+
+
 @pytest.mark.parametrize("turn", [np.asarray, np.transpose])
 def test_matlab_views_stored_either_way_round(tmp_path, turn):
     views = cell(turn(IMAGE), sparse.csc_array(turn(WORDS)))
@@ -135,3 +187,72 @@ def test_matlab_views_with_no_shared_length_are_refused(tmp_path):
     scipy.io.savemat(tmp_path / "a.mat", {"X": cell(IMAGE, WORDS[:5])})
     with pytest.raises(ValueError, match="share no number of samples"):
         read_modalities(tmp_path / "a.mat")
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        cell(np.arange(6), np.arange(6)),
+        cell(cell(np.arange(6))),
+        cell(*"aabbcc"),
+        cell(*[1, 2] * 3),
+    ],
+    ids=["vectors", "nested", "words", "numbers"],
+)
+@pytest.mark.parametrize("save", [scipy.io.savemat, save_7_3])
+def test_matlab_labels_in_a_cell_array_settle_the_samples(tmp_path, save, labels):
+    save(tmp_path / "a.mat", {"X": cell(IMAGE.T, IMAGE.T), "truth": labels})
+    np.testing.assert_equal(read_modalities(tmp_path / "a.mat"), {"X1": IMAGE, "X2": IMAGE})
+
+
+def test_matlab_labels_may_lie_beside_the_views(tmp_path):
+    scipy.io.savemat(tmp_path / "a.mat", {"X": cell(IMAGE.T, IMAGE.T, np.arange(6)[:, None])})
+    np.testing.assert_equal(read_modalities(tmp_path / "a.mat"), {"X1": IMAGE, "X2": IMAGE})
+
+
+def test_a_matlab_vocabulary_is_not_taken_for_labels(tmp_path):
+    scipy.io.savemat(tmp_path / "a.mat", {"counts": IMAGE, "words": cell(*"abcd")})
+    np.testing.assert_array_equal(read_matrix(tmp_path / "a.mat"), IMAGE)
+
+
+def test_matlab_7_3_reads_like_an_older_file(tmp_path):
+    views = cell(IMAGE > 0, sparse.csc_array(WORDS), sparse.csc_array((6, 3)))
+    save_7_3(path := tmp_path / "a.mat", {"X": views})
+    found = {name: dense(view) for name, view in read_modalities(path).items()}
+    np.testing.assert_equal(found, {"X1": IMAGE > 0, "X2": WORDS, "X3": np.zeros((6, 3))})
+    save_7_3(path, {"image": IMAGE, "names": np.array([list("cup"), list("pen")])})
+    np.testing.assert_equal(read_modalities(path), {"image": IMAGE})
+
+
+def test_hdf5_is_measured_before_it_is_read(tmp_path):
+    save_7_3(path := tmp_path / "a.mat", {"image": IMAGE})
+    with h5py.File(path, "a") as file:
+        file["elsewhere"] = h5py.ExternalLink(str(tmp_path / "b.mat"), "image")
+    with pytest.raises(ValueError, match="'elsewhere' lies in another file"):
+        read_matrix(path)
+    with h5py.File(path, "a") as file:
+        del file["elsewhere"]
+        file.create_dataset("#refs#/huge", (10**6, 10**6), float, chunks=(10, 10))
+    with pytest.raises(ValueError, match="beyond the limit"):
+        read_matrix(path)
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_stray_bytes_after_matlab_variables_are_called_that(tmp_path, compress):
+    scipy.io.savemat(path := tmp_path / "a.mat", {"image": IMAGE}, do_compression=compress)
+    path.write_bytes(path.read_bytes() + b"\xf0" * 64)
+    with pytest.raises(ValueError, match="damaged: it ends in 64 stray bytes"):
+        read_matrix(path)
+
+
+def test_no_damaged_byte_of_a_matlab_file_crashes_the_process(tmp_path):
+    views = cell(IMAGE[:2, :2], sparse.csc_array(WORDS[:2, :2]))
+    scipy.io.savemat(path := tmp_path / "a.mat", {"X": views, "about": {"robot": "HSR"}})
+    whole, n_refused = path.read_bytes(), 0
+    for place, value in itertools.product(range(128, len(whole), 4), (0, 8, 200)):
+        path.write_bytes(whole[:place] + bytes([value]) + whole[place + 1 :])
+        try:
+            read_modalities(path)
+        except ValueError:
+            n_refused += 1
+    assert n_refused > 100

@@ -15,6 +15,9 @@ WRITERS = {
     "a.csv": lambda path: np.savetxt(path, STORED, "%d", ";"),
     "a.ldac": lambda path: path.write_text(LDAC),
     "ldac.txt": lambda path: path.write_text(LDAC),
+    "a.svm": lambda path: path.write_text("1 1:5 3:2\n0 1:1 2:3 3:3\n"),
+    "docword.txt": lambda path: path.write_text("2\n3\n5\n1 1 5\n1 3 2\n2 1 1\n2 2 3\n2 3 3\n"),
+    "a.xlsx": lambda path: pd.DataFrame(STORED).to_excel(path, header=False, index=False),
     "a.npy": lambda path: np.save(path, STORED),
     "dense.npz": lambda path: np.savez(path, STORED),
     "sparse.npz": lambda path: sparse.save_npz(path, sparse.csr_array(STORED)),
@@ -42,13 +45,15 @@ def test_samples_and_n_features_describe_the_result(path, samples, expected):
 @pytest.mark.parametrize(
     ("option", "value", "takers"),
     [
-        ("header", False, ["a.csv"]),
-        ("row_names", False, ["a.csv"]),
-        ("decimal", ",", ["a.csv"]),
-        ("encoding", "cp932", ["a.csv", "a.ldac", "ldac.txt"]),
+        ("header", False, ["a.csv", "a.xlsx"]),
+        ("row_names", False, ["a.csv", "a.xlsx"]),
+        ("decimal", ",", ["a.csv", "a.xlsx"]),
+        ("encoding", "cp932", ["a.csv", "a.ldac", "ldac.txt", "a.svm", "docword.txt"]),
+        ("sheet", "Sheet1", ["a.xlsx"]),
+        ("zero_based", False, ["a.svm"]),
     ],
 )
-def test_an_option_for_text_is_refused_for_other_formats(path, option, value, takers):
+def test_an_option_is_refused_for_the_formats_that_have_no_use_for_it(path, option, value, takers):
     if path.name in takers:
         np.testing.assert_array_equal(dense(read_matrix(path, **{option: value})), STORED)
     else:

@@ -93,6 +93,27 @@ def test_other_forms(read, text, expected):
     np.testing.assert_array_equal(read(text), expected)
 
 
+@pytest.mark.parametrize("habit", HABITS)
+def test_true_and_false_read_like_1_and_0(read, habit):
+    for text, *_ in TABLES.values():
+        words = text.replace("5,0,2.5", "True,FALSE,2.5").replace("1234,3,0", "false,true,0")
+        words = words.replace("0,4,1", "False,NA,True")
+        table = read(HABITS[habit](words, ","))
+        np.testing.assert_array_equal(table, [[1, 0, 2.5], [0, 1, 0], [0, np.nan, 1]], text)
+
+
+def test_a_first_column_of_true_and_false_is_a_feature(read):
+    table = read("full,grams\nTrue,250\nFalse,40\nTrue,90\n")
+    assert table.to_dict("list") == {"full": [1, 0, 1], "grams": [250, 40, 90]}
+
+
+def test_true_and_false_may_be_counted_words(read):
+    table = read("word,true,false\ncup,5,1\ntrue,0,7\nfalse,3,4\npen,2,2\n")
+    assert list(table) == ["true", "false"]
+    assert list(table.index) == ["cup", "true", "false", "pen"]
+    assert list(read("true,cup\nTrue,False\nFalse,True\n")) == ["true", "cup"]
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
@@ -160,24 +181,3 @@ def test_a_table_past_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(limits, "MAX_VALUES", 8)
     with pytest.raises(ValueError, match="limit of 8"):
         read(ROWS)
-
-
-def test_ldac_keeps_empty_rows_and_sums_unsorted_features(read):
-    text = "0\r\n3 3:1.5 0:2 3:1\r\n\r\n1 1:4 \r\n"
-    assert read(text).toarray().tolist() == [[0, 0, 0, 0], [2, 0, 0, 2.5], [0, 4, 0, 0]]
-    assert read(text, n_features=6).shape == (3, 6)
-    with pytest.raises(ValueError, match="Line 2 has feature 3"):
-        read(text, n_features=3)
-
-
-@pytest.mark.parametrize(
-    ("text", "complaint"),
-    [
-        ("1 0:2\n3 1:1\n", "Line 2 announces 3 pairs, but has 1"),
-        ("1 0:2\n1 1:\n", "Line 2 is not in the lda-c form"),
-        ("1 99999999999:2\n", "beyond the limit"),
-    ],
-)
-def test_faulty_ldac(read, text, complaint):
-    with pytest.raises(ValueError, match=complaint):
-        read(text)

@@ -77,7 +77,7 @@ def _value(cell: Any, decimal: str) -> float:
     if not isinstance(cell, str):
         return float(cell)
     if (cell := cell.strip()) in MISSING or cell in TRUTHS:
-        return TRUTHS.get(cell, math.nan)
+        return float(TRUTHS.get(cell, math.nan))
     if not cell.isascii() or "_" in cell or (decimal != "." and "." in cell):
         raise ValueError(f"{cell!r} is not a number.")  # Though Python would take it for one.
     return float(cell.replace(decimal, "."))

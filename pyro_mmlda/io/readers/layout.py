@@ -10,12 +10,12 @@ from pyro_mmlda.io.readers.decimal_mark import decimal_mark, refuse_comma_in_bot
 from pyro_mmlda.io.readers.id_columns import is_id_heading, is_stray_id_column, looks_like_ids
 from pyro_mmlda.io.readers.limits import MAX_SIDE, check_shape
 from pyro_mmlda.io.readers.lines import (
-    TRUTHS,
     Line,
     counts_up,
     is_numbering,
     is_numeral,
     is_word,
+    with_truths,
 )
 from pyro_mmlda.io.readers.numeric_header import looks_like_a_header
 from pyro_mmlda.io.readers.options import Options
@@ -71,7 +71,7 @@ def _first_lines(file: TextIO, separators: Sequence[str]) -> list[Line]:
     for number, text in sample:
         if text.count('"') % 2:
             raise ValueError(f"Line {number} leaves a quote open. Keep each name on one line.")
-    readings = [[Line(*line, separator) for line in sample] for separator in separators]
+    readings = [with_truths([Line(*line, mark) for line in sample]) for mark in separators]
     return max(readings, key=lambda lines: sum(len(x.cells) > 1 and x.has_numbers for x in lines))
 
 
@@ -129,8 +129,6 @@ def _starts_with_numbered_header(rows: list[Line], width: int) -> bool:
     if not first.has_numbers or not others:
         return False
     (corner, *rest), names = first.cells, _first_column(others)
-    if _has_counted_truths(first, others):
-        return True
     if is_id_heading(corner) and not (_are_words(names) and any(map(is_id_heading, names))):
         return True
     if _lacks_corner(first, others, width):
@@ -146,14 +144,6 @@ def _starts_with_numbered_header(rows: list[Line], width: int) -> bool:
             "names or data. Pass header=True or header=False."
         )
     return False
-
-
-def _has_counted_truths(first: Line, others: list[Line]) -> bool:
-    """Whether "true" and "false" are words that head columns of numbers."""
-    truths = [cell for cell in first.cells if cell in TRUTHS]
-    if not truths or len(set(truths)) < len(truths) or any(map(is_numeral, first.cells)):
-        return False
-    return not any(cell in TRUTHS for row in others for cell in row.cells[1:])
 
 
 def _lacks_corner(heading: Line, rows: list[Line], width: int) -> bool:

@@ -4,15 +4,14 @@ import csv
 import itertools
 import re
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TextIO
 
 SEPARATORS = ("\t", ";", ",", " ")
 """In order of trust: a comma may be a decimal mark, and a space may be part of a name."""
 MISSING = frozenset({"", "NaN", "nan", "-nan", "NAN", "NA", "N/A", "n/a", "#N/A", "NULL", "null"})
-TRUTHS = {"True": 1, "TRUE": 1, "true": 1, "False": 0, "FALSE": 0, "false": 0}
-"""They are values among values and words among words, so they prove nothing about names."""
+TRUTHS = {"True": "1", "TRUE": "1", "true": "1", "False": "0", "FALSE": "0", "false": "0"}
 
 _JUDGED_CELLS = 64
 # Looser than any parser, so that a row of oddly written numbers is refused as a bad row of data
@@ -25,7 +24,7 @@ def is_numeral(cell: str) -> bool:
 
 
 def is_word(cell: str) -> bool:
-    return cell not in MISSING and cell not in TRUTHS and not is_numeral(cell)
+    return cell not in MISSING and not is_numeral(cell)
 
 
 def counts_up(cells: Sequence[str]) -> bool:
@@ -45,6 +44,8 @@ class Line:
     number: int
     text: str
     separator: str
+    has_truths: bool = False
+    """Whether True and False are values in this file, and not words."""
 
     @property
     def is_comment(self) -> bool:
@@ -53,6 +54,13 @@ class Line:
     @cached_property
     def cells(self) -> list[str]:
         """Up to the last one with anything in it, since trailing separators mean nothing."""
+        cells = self._split()
+        if not self.has_truths:
+            return cells
+        values = [TRUTHS.get(cell, cell) for cell in cells]
+        return cells if any(map(is_word, values[1:])) else values
+
+    def _split(self) -> list[str]:
         text = self.text[2:] if self.is_comment else self.text
         if self.separator == " ":
             text = text.replace("\t", " ").strip()
@@ -73,8 +81,8 @@ class Line:
     def has_numbers(self) -> bool:
         """Whether it is mostly numbers, apart from a name at its start."""
         spread = self.cells[:: 1 + len(self.cells) // _JUDGED_CELLS]
-        n_values = sum(cell in TRUTHS or is_numeral(cell) for cell in spread)
-        return not self.is_comment and n_values >= max(sum(map(is_word, spread[1:])), 1)
+        n_numerals, n_words = sum(map(is_numeral, spread)), sum(map(is_word, spread[1:]))
+        return not self.is_comment and n_numerals >= max(n_words, 1)
 
     @property
     def is_prose(self) -> bool:
@@ -86,9 +94,21 @@ class Line:
         return not self.has_numbers and not is_filler and any(map(is_word, rest))
 
 
+def with_truths(lines: list[Line]) -> list[Line]:
+    """The lines with True and False as values, unless those only name a column or a row."""
+    rows = [line.cells for line in lines if line.cells]
+    inside = [not TRUTHS.keys().isdisjoint(row[1:]) for row in rows]
+    leading = list(itertools.dropwhile(lambda cell: cell not in TRUTHS, (row[0] for row in rows)))
+    known = [cell for cell in leading if cell not in MISSING]
+    fill_first_column = len(known) > max(1, len(rows) // 3) and TRUTHS.keys() >= set(known)
+    if sum(inside) > 1 or any(inside[-1:]) or fill_first_column:
+        return [replace(line, has_truths=True) for line in lines]
+    return lines
+
+
 def lines_from(file: TextIO, first: Line, rows: Container[int] | None = None) -> Iterator[Line]:
     """The file's lines from this one on, or those of them at the given distances from it."""
     file.seek(0)
     for number, text in enumerate(file, 1):
         if number >= first.number and (rows is None or number - first.number in rows):
-            yield Line(number, text, first.separator)
+            yield Line(number, text, first.separator, first.has_truths)
