@@ -21,8 +21,13 @@ class BagOfFeatures(TransformerMixin, BaseEstimator):
 
     A sample is a (descriptors, dimensions) array of any length: frames of joint angles, positions
     or image patches. An empty one, or None, gives a row of zeros, which is a missing modality.
-    The codebook is learnt from at most `max_descriptors`, drawn at random. `standardize` gives
-    dimensions in different units an equal say.
+
+    Args:
+        n_codes: The size of the codebook, which a fit keeps as `codebook_`.
+        standardize: Whether to scale each dimension to unit variance, so that dimensions in
+            different units have an equal say.
+        max_descriptors: The most descriptors that the codebook is learnt from, drawn at random.
+        random_state: The seed.
 
     >>> walks = [[[0.0, 0.1], [0.1, 0.0], [5.0, 5.0]], [[5.1, 4.9]], None]
     >>> np.sort(BagOfFeatures(2, random_state=0).fit_transform(walks)).tolist()
@@ -43,6 +48,18 @@ class BagOfFeatures(TransformerMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: Iterable[Any], y: Any = None) -> Self:
+        """Learn the codebook.
+
+        Args:
+            X: One (descriptors, dimensions) array for each sample.
+            y: Ignored.
+
+        Returns:
+            This object, fitted.
+
+        >>> BagOfFeatures(1).fit([[[1.0], [3.0]], [[5.0]]]).codebook_.tolist()
+        [[3.0]]
+        """
         n_codes = positive_integer("n_codes", self.n_codes)
         limit = positive_integer("max_descriptors", self.max_descriptors)
         if not isinstance(self.standardize, bool | np.bool_):
@@ -64,7 +81,17 @@ class BagOfFeatures(TransformerMixin, BaseEstimator):
         return self
 
     def transform(self, X: Iterable[Any]) -> Array:
-        """(samples, codes) counts."""
+        """Count each sample's descriptors by their nearest code.
+
+        Args:
+            X: One (descriptors, dimensions) array for each sample.
+
+        Returns:
+            A (samples, codes) array of counts.
+
+        >>> BagOfFeatures(1).fit([[[1.0]]]).transform([[[2.0], [4.0]], None]).tolist()
+        [[2], [0]]
+        """
         check_is_fitted(self)
         n_codes, n_dimensions = self.codebook_.shape
         descriptors, lengths = _stack(X, self.dimension_names_, n_dimensions)
@@ -77,10 +104,33 @@ class BagOfFeatures(TransformerMixin, BaseEstimator):
         return counts
 
     def fit_transform(self, X: Iterable[Any], y: Any = None) -> Array:
+        """Learn the codebook, and count the same samples.
+
+        Args:
+            X: One (descriptors, dimensions) array for each sample.
+            y: Ignored.
+
+        Returns:
+            A (samples, codes) array of counts.
+
+        >>> BagOfFeatures(1).fit_transform([[[1.0], [3.0]], [[5.0]]]).tolist()
+        [[2], [1]]
+        """
         samples = list(X)  # A generator would be spent by the fit.
         return self.fit(samples).transform(samples)
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """Name the columns that `transform` gives.
+
+        Args:
+            input_features: Ignored.
+
+        Returns:
+            An array with a name for each code.
+
+        >>> BagOfFeatures(2).fit([[[1.0], [3.0]]]).get_feature_names_out().tolist()
+        ['code0', 'code1']
+        """
         check_is_fitted(self)
         return np.array([f"code{code}" for code in range(len(self.codebook_))], dtype=object)
 

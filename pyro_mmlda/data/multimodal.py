@@ -114,7 +114,11 @@ class MultimodalData:
         return part
 
     def positions(self, rows: Any) -> Array:
-        """The positions that an index of rows selects."""
+        """The positions of the rows that `data[rows]` has, as an array of integers.
+
+        >>> MultimodalData(np.eye(3)).positions([True, False, True]).tolist()
+        [0, 2]
+        """
         if isinstance(rows, str):
             raise TypeError(f"Indexing selects rows. For a modality use data.matrices[{rows!r}].")
         if isinstance(rows, pd.Series) and rows.dtype == bool and self.index is not None:
@@ -146,7 +150,11 @@ class MultimodalData:
         return part
 
     def with_covariates(self, names: Collection[str]) -> "MultimodalData":
-        """The same data, in which these entries and no others are covariates."""
+        """The same data, in which the entries with these `names` and no others are covariates.
+
+        >>> list(MultimodalData({"a": np.eye(2), "b": np.eye(2)}).with_covariates(["b"]).tables)
+        ['b']
+        """
         for name in self.tables.keys() - names:
             refuse_as_modality(name, self.tables[name])
         moved = [name for name in names if name in self.matrices]
@@ -162,15 +170,26 @@ class MultimodalData:
         return part
 
     def has_any(self) -> Array:
-        """For each row, whether any modality is observed."""
+        """A boolean array that tells, for each row, whether any modality is observed.
+
+        >>> MultimodalData([[1.0], [np.nan]]).has_any().tolist()
+        [True, False]
+        """
         return np.any(list(self.observed.values()), axis=0)
 
     def totals(self, name: str) -> Array:
-        """The sum of each row's known values."""
+        """An array with the sum of each row's known values in the modality called `name`.
+
+        >>> MultimodalData({"touch": [[1, 2], [4, np.nan]]}).totals("touch").tolist()
+        [3.0, 4.0]
+        """
         return row_totals(self.matrices[name], np.nan_to_num if name in self.holes else np.asarray)
 
     def refuse_holes(self, allowed: Collection[str] = ()) -> None:
-        """Raise at the first hole of any modality but those allowed."""
+        """Raise a `ValueError` at the first hole of any modality that is not named in `allowed`.
+
+        >>> MultimodalData({"touch": [[4, np.nan]]}).refuse_holes(allowed=["touch"])
+        """
         for name in sorted(self.holes.difference(allowed)):
             cure = (
                 f"{_CURE} Single cells may be missing only in a topic model, under a likelihood "
@@ -179,7 +198,11 @@ class MultimodalData:
             refuse_values(name, self.matrices[name], np.isnan, cure)
 
     def digest(self) -> str:
-        """A fingerprint of the values, whether they are stored densely or sparsely."""
+        """A fingerprint of the values as text, whether they are stored densely or sparsely.
+
+        >>> MultimodalData(np.eye(2)).digest() == MultimodalData(sparse.eye_array(2)).digest()
+        True
+        """
         fingerprint = hashlib.sha256()
         for name, matrix in sorted(self.matrices.items()):
             entries = sparse.coo_array(matrix.reshape(len(self), -1).astype(float))

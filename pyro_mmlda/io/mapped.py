@@ -22,7 +22,18 @@ _CHECKSUMS = "checksums.txt"
 def save_mapped(folder: str | os.PathLike[str], matrix: Any) -> None:
     """Write a matrix to a new folder, as the CSR arrays data, indices, indptr and shape.
 
-    The folder appears only when all of it has been written.
+    The folder appears only when all of it has been written. `open_mapped` reads it.
+
+    Args:
+        folder: The folder to create. It must not exist yet.
+        matrix: One modality, as a (rows, features) matrix. The names of its rows and columns are
+            not saved.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as scratch:
+    ...     save_mapped(Path(scratch, "words"), np.eye(3))
+    ...     Path(scratch, "words", "data.npy").exists()
+    True
     """
     target = Path(folder)
     if os.path.lexists(target):
@@ -40,7 +51,20 @@ def save_mapped(folder: str | os.PathLike[str], matrix: Any) -> None:
 
 
 def open_mapped(folder: str | os.PathLike[str]) -> sparse.csr_array:
-    """The matrix in such a folder, mapped into memory. A fit reads it a batch at a time."""
+    """Open a matrix that stays on disk, so that a fit reads it a batch at a time.
+
+    Args:
+        folder: A folder that `save_mapped` wrote, or one with the same four .npy files.
+
+    Returns:
+        A read-only SciPy CSR array, which can be any modality of `X`.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as scratch:
+    ...     save_mapped(Path(scratch, "words"), np.eye(3))
+    ...     open_mapped(Path(scratch, "words")).shape
+    (3, 3)
+    """
     if not Path(folder).is_dir():
         raise FileNotFoundError(f"There is no folder {folder}. Name one that save_mapped wrote.")
     try:

@@ -64,6 +64,7 @@ def test_each_visible_sheet_of_numbers_is_a_modality(save):
     ("rows", "complaint"),
     [
         ([["a", "b"], [5, 1], [3, "#DIV/0!"]], "Line 3, column 2 has '#DIV/0!'"),
+        ([[5, "1.234"], [3, 4]], "Line 1, column 2 has '1.234'.*a fraction or thousands"),
         ([[5], [None], [3]], "Line 2 .*a gap or a missing sample"),
         ([["x", 5, 1], ["y", 3, 4], ["Total", 8, 5]], "Line 3, 'Total'"),
         ([[5, 1], [3, "=A1+B1"]], "The formula in B2 has not been calculated"),

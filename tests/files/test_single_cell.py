@@ -2,6 +2,7 @@
 
 import gzip
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -119,6 +120,14 @@ def test_a_file_is_held_to_the_limit(uneven, tmp_path, monkeypatch):
     for path in tmp_path.iterdir():
         with pytest.raises(ValueError, match=f"{path.name}: .*limit of 100"):
             read_modalities(path)
+
+
+def test_a_sparse_shape_is_checked_before_anndata_makes_room_for_it(tmp_path):
+    annotated(RNA).write_h5ad(path := tmp_path / "a.h5ad")
+    with h5py.File(path, "a") as file:
+        file["X"].attrs["shape"] = 10**12, 12
+    with pytest.raises(ValueError, match="beyond the limit"):
+        read_matrix(path)
 
 
 def write_10x(folder, counts, features, name, prefix=""):

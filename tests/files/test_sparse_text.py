@@ -60,7 +60,7 @@ def test_what_scikit_learn_writes(tmp_path, zero_based):
     ("name", "text", "complaint"),
     [
         ("a.txt", DOCWORD[:-6], "announces 3 entries, but has 2"),
-        ("a.txt", DOCWORD + "2 4 1\n", "announces 3 entries, but has 4"),
+        ("a.txt", DOCWORD + "2 4 1\nnever read\n", "announces 3 entries, but has more"),
         ("a.txt", DOCWORD.replace("2 3 7", "2 0 7"), "document 2 and word 0.*from 1"),
         ("a.txt", DOCWORD.replace("2 3 7", "3 3 7"), "document 3 and word 3"),
         ("a.txt", DOCWORD.replace("2 3 7", "2 3"), "An entry is not"),
@@ -77,8 +77,8 @@ def test_a_faulty_file_is_refused(tmp_path, name, text, complaint):
         read_matrix(tmp_path / name)
 
 
-@pytest.mark.parametrize("text", [DOCWORD, SVMLIGHT, "2 0:5 3:2\n1 2:7\n"])
-def test_entries_are_counted_before_they_are_parsed(read, monkeypatch, text):
+@pytest.mark.parametrize("text", [SVMLIGHT, "2 0:5 3:2\n1 2:7\n"])
+def test_pairs_are_counted_before_they_are_parsed(read, monkeypatch, text):
     monkeypatch.setattr(limits, "MAX_VALUES", 100)
     with pytest.raises(ValueError, match="limit of 100"):
-        read(text + text.splitlines(keepends=True)[-1] * 100 + "\n" * 9000)
+        read(text + text.splitlines(keepends=True)[-1] * 100)

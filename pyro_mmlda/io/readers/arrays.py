@@ -65,7 +65,7 @@ def read_market(path: Path) -> Matrix:
     # character, it crashes the process.
     _check_characters(body)
     banner = re.sub(rb"(?i)\S*integer", b"real", banner)
-    return scipy.io.mmread(io.BytesIO(b"".join([banner, b"\n", body, b"\n"])))
+    return scipy.io.mmread(io.BytesIO(b"".join([banner, b"\n", body, b"\n"])), spmatrix=False)
 
 
 def _check_characters(body: bytes) -> None:

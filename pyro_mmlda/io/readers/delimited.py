@@ -23,13 +23,14 @@ def read_delimited(
     layout = Layout.of(file, options, separators)
     _check_row(layout.first_row, layout)
     try:
-        values, index = _parse(file, layout)
+        values, names = _parse(file, layout)
     except ValueError:
         for line in lines_from(file, layout.first_row):
             _check_row(line, layout)
             if _overruns(line, layout):
                 raise ValueError(f"Line {line.number} ends in stray separators.") from None
         raise
+    index = pd.Index(names) if layout.has_row_names else None
     if blank := _blank_rows(file, layout, values):
         values = np.delete(values, blank, axis=0)
         index = None if index is None else index.delete(blank)
@@ -41,8 +42,15 @@ def read_delimited(
     return table
 
 
-def _parse(file: TextIO, layout: Layout) -> tuple[Array, pd.Index | None]:
+def _parse(file: TextIO, layout: Layout) -> tuple[Array, list[str]]:
     """One row for every line, blank ones too, so that a row's number gives its line."""
+    names = []
+
+    def set_aside(name: str) -> int:
+        """pandas would read the name "NA" as missing, and "007" as 7."""
+        names.append(name.strip())
+        return 0
+
     file.seek(0)
     for _ in range(layout.first_row.number - 1):  # pandas would look for quotes in them.
         file.readline()
@@ -53,23 +61,21 @@ def _parse(file: TextIO, layout: Layout) -> tuple[Array, pd.Index | None]:
             sep=r"\s+" if layout.separator == " " else layout.separator,
             decimal=layout.decimal,
             names=range(layout.n_fields),
-            # Otherwise the name "NA" would be missing, and "007" would be 7.
-            converters={0: str.strip} if layout.has_row_names else None,
-            na_values=MISSING,
+            converters={0: set_aside} if layout.has_row_names else None,
+            na_values=[mark + padding for mark in MISSING for padding in ("", " ")],
             keep_default_na=False,
             skipinitialspace=True,
             skip_blank_lines=False,
         )
-    names = frame.pop(0).tolist() if layout.has_row_names else None
     for column in frame.select_dtypes(exclude=["number", "bool"]):
         codes, cells = pd.factorize(frame[column], use_na_sentinel=False)
         frame[column] = np.array([_value(cell, layout.decimal) for cell in cells])[codes]
-    values, width = frame.to_numpy(dtype=float), layout.width - layout.has_row_names
-    if not np.isnan(values[:, width:]).all():
+    values = frame.to_numpy(dtype=float)
+    if not np.isnan(values[:, layout.width :]).all():
         raise ValueError("Its rows are not all of one length.")
-    if names and "\n" in "".join(names):
+    if "\n" in "".join(names):
         raise ValueError("A row's name has a line break in it.")
-    return values[:, :width], None if names is None else pd.Index(names)
+    return values[:, layout.has_row_names : layout.width], names
 
 
 def _value(cell: Any, decimal: str) -> float:

@@ -64,26 +64,35 @@ def _rows(sheet: Any, results: Any) -> Iterator[list[Any]]:
 
 
 def _read_sheet(rows: Iterable[list[Any]], options: Options) -> Array | pd.DataFrame | None:
-    decimal = options.decimal or "."
     lines: list[str] = []
-    margins, width, n_characters, has_values = set(), 0, 0, False
+    width = n_characters = 0
+    has_values = has_written_marks = False
     for row in rows:
-        cells = [_as_text(value, decimal) for value in row]
+        cells = [_as_text(value, options.decimal or ".") for value in row]
         has_values = has_values or any(cell in TRUTHS or is_numeral(cell) for cell in cells)
+        has_written_marks |= any(map(_has_written_mark, row))
         lines.append(line := "\t".join(cells).rstrip("\t"))
-        if line:
-            margins.add(len(line) - len(line.lstrip("\t")))
-            width = max(width, line.count("\t") + 1)
-            check_shape((len(lines), width))
-            check_unpacked(n_characters := n_characters + len(line))
+        width = max(width, line.count("\t") + 1)
+        check_shape((len(lines), width), None if line else 0)
+        check_unpacked(n_characters := n_characters + len(line))
     if not has_values:
         return None
-    while not lines[-1]:
-        lines.pop()
-    # Every cell ends in a tab, so that empty ones show. Empty columns on the left are dropped.
-    margin = min(margins)
-    text = "".join((line + "\t" * (width - line.count("\t")))[margin:] + "\n" for line in lines)
-    return read_delimited(io.StringIO(text), replace(options, decimal=decimal), ["\t"])
+    if options.decimal is None and not has_written_marks:  # Then 1.234 cannot be thousands.
+        options = replace(options, decimal=".")
+    return read_delimited(io.StringIO(_aligned(lines, width)), options, ["\t"])
+
+
+def _aligned(lines: list[str], width: int) -> str:
+    """With a tab after every cell, so that empty ones show, and no empty columns on the left."""
+    margin = min(len(line) - len(line.lstrip("\t")) for line in lines if line)
+    last = max(number for number, line in enumerate(lines, 1) if line)
+    padded = (line + "\t" * (width - line.count("\t")) for line in lines[:last])
+    return "".join(f"{line[margin:]}\n" for line in padded)
+
+
+def _has_written_mark(value: Any) -> bool:
+    """Whether it is a number that is kept as text, with a point or a comma."""
+    return isinstance(value, str) and is_numeral(value) and ("." in value or "," in value)
 
 
 def _as_text(value: Any, decimal: str) -> str:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from pyro_mmlda.io.readers.extras import needing
-from pyro_mmlda.io.readers.limits import check_values
+from pyro_mmlda.io.readers.limits import check_shape, check_values
 
 
 def check_hdf5(path: Path, extra: str) -> None:
@@ -21,6 +21,8 @@ def check_hdf5(path: Path, extra: str) -> None:
             if isinstance(item, h5py.Dataset) and not (item.external or item.is_virtual):
                 check_values(item.size or 0)
                 n_bytes += (item.size or 0) * item.dtype.itemsize
-            elif not isinstance(item, h5py.Group | h5py.Datatype):
+            elif isinstance(item, h5py.Group):
+                check_shape(item.attrs.get("shape", ()), n_stored=0)  # AnnData's sparse matrices.
+            elif not isinstance(item, h5py.Datatype):
                 raise ValueError(f"Its entry {name!r} lies in another file. Save it as one file.")
     check_values(n_bytes // 8)

@@ -8,7 +8,7 @@ from typing import TextIO
 
 from pyro_mmlda.io.readers.decimal_mark import decimal_mark, refuse_comma_in_both_roles
 from pyro_mmlda.io.readers.id_columns import is_id_heading, is_stray_id_column, looks_like_ids
-from pyro_mmlda.io.readers.limits import MAX_SIDE, check_shape
+from pyro_mmlda.io.readers.limits import MAX_SIDE, check_shape, check_values
 from pyro_mmlda.io.readers.lines import (
     Line,
     counts_up,
@@ -53,8 +53,6 @@ class Layout:
         if header:
             _refuse_stray_ids(header, rows)
         separator = rows[0].separator
-        for n_lines in running_count(file, "\n"):
-            check_shape((n_lines, width))
         if options.decimal == "," and header is None:
             refuse_comma_in_both_roles(rows)
         decimal = options.decimal or decimal_mark(file, rows, named)
@@ -65,14 +63,26 @@ class Layout:
 
 def _first_lines(file: TextIO, separators: Sequence[str]) -> list[Line]:
     """Split by the separator under which the most lines are rows of numbers."""
-    numbered = enumerate(itertools.islice(file, MAX_SIDE), 1)
-    filled = ((number, text) for number, text in numbered if text.strip(" \n"))
-    sample = list(itertools.islice(filled, SAMPLE_LINES))
+    sample = _sample(file)
     for number, text in sample:
         if text.count('"') % 2:
             raise ValueError(f"Line {number} leaves a quote open. Keep each name on one line.")
     readings = [with_truths([Line(*line, mark) for line in sample]) for mark in separators]
     return max(readings, key=lambda lines: sum(len(x.cells) > 1 and x.has_numbers for x in lines))
+
+
+def _sample(file: TextIO) -> list[tuple[int, str]]:
+    """The first filled lines by number, once the file's size is known to be within the limits."""
+    numbered = enumerate(itertools.islice(file, MAX_SIDE), 1)
+    filled = ((number, text) for number, text in numbered if text.strip(" \n"))
+    sample, widths = [], []
+    for number, text in itertools.islice(filled, SAMPLE_LINES):
+        sample.append((number, text))
+        widths.append(max(len(text.split()), *(text.count(mark) + 1 for mark in "\t;,")))
+        check_values(sum(widths))
+    for n_lines in running_count(file, "\n"):
+        check_shape((n_lines, statistics.median_high(widths or [0])))
+    return sample
 
 
 def _header_and_rows(

@@ -40,7 +40,7 @@ def _load_variables(path: Path) -> dict[str, Any]:
             check_shape(shape, n_stored=0 if kind == "sparse" else None)
     else:
         check_tags(path)
-    variables = scipy.io.loadmat(path, appendmat=False)
+    variables = scipy.io.loadmat(path, appendmat=False, spmatrix=False)
     return {name: value for name, value in variables.items() if not name.startswith("__")}
 
 

@@ -19,6 +19,7 @@ _ROW = re.compile(rf"[0-9]+(?:\s+{_PAIR})*+")
 _NUMBER = r"[-+]?(?:\d++\.?\d*+|\.\d+)(?:[eE][-+]?\d+)?"
 _SVMLIGHT_ROW = re.compile(rf"{_NUMBER}(?:,{_NUMBER})*+(?:\s+(?:qid|\d+):{_NUMBER})*+")
 _DOCWORD_START = re.compile(r"(?:\d+\n){3}\d+[ \t]+\d+[ \t]+[\d.]+")
+_DOCWORD_ENTRY = np.dtype([("row", int), ("column", int), ("count", float)])
 
 
 def is_ldac(lines: Sequence[str]) -> bool:
@@ -99,17 +100,16 @@ def read_svmlight(
 
 def read_docword(file: TextIO) -> sparse.coo_array:
     """The numbers of documents, words and entries, then lines of `<document> <word> <count>`."""
-    for n_lines in running_count(file, "\n"):
-        check_values(n_lines)
-    file.seek(0)
-    n_rows, n_columns, n_entries = map(int, itertools.islice(filter(str.strip, file), 3))
+    lines = filter(str.strip, file)
+    n_rows, n_columns, n_entries = map(int, itertools.islice(lines, 3))
     check_shape((n_rows, n_columns), n_entries)
     try:
-        entries = np.loadtxt(file, [("row", int), ("column", int), ("count", float)], ndmin=1)
+        entries = np.loadtxt(itertools.islice(lines, n_entries + 1), _DOCWORD_ENTRY, ndmin=1)
     except ValueError as error:
         raise ValueError(f"An entry is not '<document> <word> <count>' ({error}).") from None
     if len(entries) != n_entries:
-        raise ValueError(f"It announces {n_entries:,} entries, but has {len(entries):,}.")
+        found = "more" if len(entries) > n_entries else f"{len(entries):,}"
+        raise ValueError(f"It announces {n_entries:,} entries, but has {found}.")
     rows, columns = entries["row"] - 1, entries["column"] - 1
     is_outside = (rows < 0) | (rows >= n_rows) | (columns < 0) | (columns >= n_columns)
     for row, column, _ in entries[is_outside][:1]:
