@@ -42,8 +42,6 @@ class Format(Enum):
 
 COLLECTIONS = (Format.NPZ, Format.MAT, Format.XLSX, Format.H5AD, Format.H5MU, Format.TENX)
 """The formats that `read_modalities` reads."""
-WITHOUT_WIDTH = (Format.LDAC, Format.SVMLIGHT)
-"""The formats that do not record their number of features, and are padded to `n_features`."""
 
 _TABLES = (Format.DELIMITED, Format.XLSX)
 _TEXT = (Format.DELIMITED, Format.LDAC, Format.SVMLIGHT, Format.DOCWORD)

@@ -1,6 +1,7 @@
 """Single-cell data with the names of its cells and genes: AnnData, MuData and 10x folders."""
 
 import csv
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -38,7 +39,9 @@ def read_h5mu(path: Path) -> dict[str, pd.DataFrame]:
         import mudata
 
     check_hdf5(path, _EXTRA)
-    whole = mudata.read_h5mu(path)
+    # These are about how it gathers obs and var, which are not returned.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        whole = mudata.read_h5mu(path)
     return _as_frames(whole, whole.mod.values())
 
 
