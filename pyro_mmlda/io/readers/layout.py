@@ -8,18 +8,18 @@ from typing import TextIO
 
 from pyro_mmlda.io.readers.decimal_mark import decimal_mark, refuse_comma_in_both_roles
 from pyro_mmlda.io.readers.id_columns import is_id_heading, is_stray_id_column, looks_like_ids
+from pyro_mmlda.io.readers.limits import MAX_SIDE, check_shape, check_values
 from pyro_mmlda.io.readers.lines import (
-    SEPARATORS,
     Line,
     counts_up,
     is_numbering,
     is_numeral,
     is_word,
-    lines_from,
+    with_truths,
 )
 from pyro_mmlda.io.readers.numeric_header import looks_like_a_header
 from pyro_mmlda.io.readers.options import Options
-from pyro_mmlda.io.readers.survey import Survey
+from pyro_mmlda.io.readers.streams import running_count
 
 SAMPLE_LINES = 40
 
@@ -35,11 +35,10 @@ class Layout:
     """Room for these and for trailing separators."""
     header: list[str] | None
     has_row_names: bool
-    survey: Survey
 
     @classmethod
-    def of(cls, file: TextIO, options: Options) -> "Layout":
-        lines = _first_lines(file)
+    def of(cls, file: TextIO, options: Options, separators: Sequence[str]) -> "Layout":
+        lines = _first_lines(file, separators)
         widths = [len(line.cells) for line in lines if line.has_numbers]
         if not widths:
             raise ValueError(
@@ -54,26 +53,36 @@ class Layout:
         if header:
             _refuse_stray_ids(header, rows)
         separator = rows[0].separator
-        survey = Survey.of(file, separator)
         if options.decimal == "," and header is None:
             refuse_comma_in_both_roles(rows)
-        decimal = options.decimal or (
-            decimal_mark(rows, lines_from(file, rows[0]), named) if survey.has_marks else "."
-        )
+        decimal = options.decimal or decimal_mark(file, rows, named)
         n_separators = 0 if separator == " " else max(row.text.count(separator) for row in rows)
         n_fields = max(width, n_separators) + 1
-        return cls(separator, decimal, rows[0], width, n_fields, header, named, survey)
+        return cls(separator, decimal, rows[0], width, n_fields, header, named)
 
 
-def _first_lines(file: TextIO) -> list[Line]:
+def _first_lines(file: TextIO, separators: Sequence[str]) -> list[Line]:
     """Split by the separator under which the most lines are rows of numbers."""
-    filled = ((number, text) for number, text in enumerate(file, 1) if text.strip(" \n"))
-    sample = list(itertools.islice(filled, SAMPLE_LINES))
+    sample = _sample(file)
     for number, text in sample:
         if text.count('"') % 2:
             raise ValueError(f"Line {number} leaves a quote open. Keep each name on one line.")
-    readings = [[Line(*line, separator) for line in sample] for separator in SEPARATORS]
+    readings = [with_truths([Line(*line, mark) for line in sample]) for mark in separators]
     return max(readings, key=lambda lines: sum(len(x.cells) > 1 and x.has_numbers for x in lines))
+
+
+def _sample(file: TextIO) -> list[tuple[int, str]]:
+    """The first filled lines by number, once the file's size is known to be within the limits."""
+    numbered = enumerate(itertools.islice(file, MAX_SIDE), 1)
+    filled = ((number, text) for number, text in numbered if text.strip(" \n"))
+    sample, widths = [], []
+    for number, text in itertools.islice(filled, SAMPLE_LINES):
+        sample.append((number, text))
+        widths.append(max(len(text.split()), *(text.count(mark) + 1 for mark in "\t;,")))
+        check_values(sum(widths))
+    for n_lines in running_count(file, "\n"):
+        check_shape((n_lines, statistics.median_high(widths or [0])))
+    return sample
 
 
 def _header_and_rows(
