@@ -22,14 +22,17 @@ class Scored(Protocol):
 
 
 def compare(fits: Mapping[str, Scored], held_out: Any) -> pd.DataFrame:
-    """A table like that of `az.compare` in ArviZ 0.23, best first.
+    """Rank `fits`, a dict of fitted topic models, by how well they predict the rows `held_out`.
 
+    The result is a table like that of `az.compare` in ArviZ 0.23, with the best fit first.
     `elpd` is the sum of the rows' marginal log-likelihoods and `se` its standard error. `elpd_diff`
     is the shortfall from the best fit, `dse` its standard error, and `weight` is by stacking.
     ArviZ 1 gives `elpd_diff` the opposite sign.
 
     Where one fit has a modality as tokens and another as counts, the tokens' score includes the
     probability of the row's total, under a distribution fitted to the training rows' totals.
+
+    >>> compare({"small": small, "large": large}, X_test)["elpd"]  # doctest: +SKIP
     """
     data = as_multimodal(held_out)
     if not fits or len(data) < 2:

@@ -51,11 +51,16 @@ def to_arviz(
     row_log_likelihood: Tensor | None = None,
     max_bytes: int = MAX_BYTES,
 ) -> Any:
-    """`InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1.
+    """Export `draws` of your own Pyro `model`, which is called with `batch`, to ArviZ.
 
-    There is a log_likelihood group only if it is given, as (chains, draws, rows). The sites'
-    own log-probabilities condition on each row's latents, and would mislead `az.loo`.
+    The result is `InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1. It has the named
+    `groups` or, by default, all that fit within `max_bytes`. `labels` names the dimensions.
+
+    There is a log_likelihood group only if `row_log_likelihood` gives it, as (chains, draws, rows).
+    The sites' own log-probabilities condition on each row's latents, and would mislead `az.loo`.
     Naming a group for which there is nothing to export, or no room, raises.
+
+    >>> to_arviz(model, batch, run_nuts(model, batch)).posterior  # doctest: +SKIP
     """
     footprint = footprint_of(model, batch, len(batch))
     plan = Plan.of(groups).within(footprint, math.prod(draws.shape), max_bytes)

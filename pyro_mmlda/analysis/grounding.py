@@ -22,11 +22,15 @@ class Categorising(Protocol):
 
 
 def ground_words(fit: Categorising, X: Any, words: str) -> pd.DataFrame:
-    """(words, concepts): the mutual information, in nats, between a word's being said in a row and
-    the row's category.
+    """Measure which of a fitted topic model's concepts each word of the modality `words` is about.
+
+    The result has a line for each word and a column for each concept. It holds the mutual
+    information, in nats, between the word's being said in a row of `X` and that row's category.
 
     The categories come from the other modalities, so that no word explains itself. What chance
     alone would give is subtracted, or a concept would win by having more categories.
+
+    >>> ground_words(fit, X, "speech").idxmax(axis=1)  # doctest: +SKIP
     """
     data = fit.schema_.check(as_multimodal(X))
     check_name("modality", words, data.matrices)

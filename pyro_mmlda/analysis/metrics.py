@@ -18,6 +18,8 @@ from pyro_mmlda.data.multimodal import BARE_MODALITY, MultimodalData
 def matched_accuracy(labels: Any, categories: Any) -> float:
     """The share of rows that are right after the best one-to-one match of categories to labels.
 
+    `labels` holds each row's known class, and `categories` the category that it was given.
+
     >>> matched_accuracy(["a", "a", "b", "b"], [1, 1, 0, 1])
     0.75
     """
@@ -28,6 +30,8 @@ def matched_accuracy(labels: Any, categories: Any) -> float:
 def nmi(labels: Any, categories: Any) -> float:
     """Mutual information over the mean of the two entropies: 1 for the same partition.
 
+    `labels` holds each row's known class, and `categories` the category that it was given.
+
     >>> nmi(["a", "a", "b", "b"], [1, 1, 0, 0])
     1.0
     """
@@ -37,9 +41,13 @@ def nmi(labels: Any, categories: Any) -> float:
 def topic_coherence(components: Any, counts: Any, n_top: int = 10) -> Array:
     """For each category, the mean NPMI of the pairs among its `n_top` features.
 
-    It is 1 where they always share a row of `counts`, 0 where they are independent, and -1 where
-    they never meet. Empty and missing rows are left out. A DataFrame of `counts` is aligned with
-    `components` that have labels: a DataFrame, or those of a fit on one.
+    `components` is (categories, features), and `counts` is (rows, features). The result is 1 where
+    the features always share a row, 0 where they are independent, and -1 where they never meet.
+    Empty and missing rows are left out. A DataFrame of `counts` is aligned with `components` that
+    have labels: a DataFrame, or those of a fit on one.
+
+    >>> topic_coherence([[0.5, 0.4, 0.1]], [[2, 1, 0], [0, 0, 3]], n_top=2).tolist()
+    [1.0]
     """
     data = MultimodalData({BARE_MODALITY: counts})
     data.refuse_holes()
@@ -62,6 +70,8 @@ def topic_coherence(components: Any, counts: Any, n_top: int = 10) -> Array:
 
 def topic_diversity(components: Any, n_top: int = 25) -> float:
     """The share of distinct features among all the categories' `n_top` features.
+
+    `components` is (categories, features), as in a fit's `components_`.
 
     >>> topic_diversity([[0.5, 0.4, 0.1], [0.1, 0.4, 0.5]], n_top=2)
     0.75

@@ -1,14 +1,13 @@
 """A fit's categories, described by their top features."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import pandas as pd
 
+from pyro_mmlda.analysis import features
 from pyro_mmlda.analysis.fit import Fit
 from pyro_mmlda.analysis.metrics import top_columns
-from pyro_mmlda.data.checks import check_name
+from pyro_mmlda.data.checks import positive_integer
 from pyro_mmlda.data.label_codes import Label
 from pyro_mmlda.data.matrices import Array
 
@@ -19,16 +18,13 @@ def summarize(fit: Fit, n_top: int = 5) -> pd.DataFrame:
     A child concept has a row too, in which its categories are the features. If the fit was given
     labels, a further column has each category's, or None.
     """
-    records, links = [], fit.links_
+    n_top, records, links = positive_integer("n_top", n_top), [], fit.links_
     for concept, modalities in fit.structure_.members.items():
-        top = {name: top_features(fit, name, concept, n_top) for name in modalities}
+        top = {name: _likeliest(fit, name, concept, n_top) for name in modalities}
         for child in fit.structure_.children[concept]:
-            top[child_heading(child)] = _ranked(links[child], category_names(fit, child), n_top)
+            top[child_heading(child)] = _joined(links[child], category_names(fit, child), n_top)
         for category, size in enumerate(fit.category_sizes_[concept]):
-            for name in top:
-                records.append(
-                    (concept, category, name, size, ", ".join(top[name][category].index))
-                )
+            records += [(concept, category, name, size, top[name][category]) for name in top]
     columns = ["concept", "category", "modality", "rows", "top_features"]
     table = pd.DataFrame(records, columns=columns).set_index(columns[:3])
     if fit.label_counts_:
@@ -50,29 +46,18 @@ def category_names(fit: Fit, node: str) -> list[str]:
     return [str(n) if label is None else f"{n}: {label}" for n, label in enumerate(labels)]
 
 
-def top_features(fit: Fit, modality: str, concept: str | None, n_top: int) -> list[pd.Series]:
-    """For each category, the scores of its top features by their labels, best first.
-
-    Counts are scored by probability. Real features each have a unit of their own, so their score
-    is how far the category's mean lies above the other categories', in standard deviations.
-    """
-    owners = fit.structure_.owners(modality)
-    if concept is None and len(owners) > 1:
-        raise ValueError(f"Modality {modality!r} is shared. Pass one of {owners} as `concept`.")
-    check_name(f"concept of modality {modality!r}", concept or owners[0], owners)
-    scores = fit.components_[concept or owners[0], modality]
-    if fit.schema_.kinds[modality] == "real":
-        spread = scores.std(axis=0)
-        scores = (scores - scores.mean(axis=0)) / np.where(spread > 0, spread, 1)
-    return _ranked(scores, fit.schema_.columns.get(modality, range(scores.shape[1])), n_top)
-
-
 def child_heading(child: str) -> str:
     return f"categories of {child}"
 
 
-def _ranked(scores: Array, labels: Sequence[Any], n_top: int) -> list[pd.Series]:
-    return [
-        pd.Series(row[columns], [str(labels[column]) for column in columns])
-        for row, columns in zip(scores, top_columns(scores, n_top), strict=True)
-    ]
+def _likeliest(fit: Fit, modality: str, concept: str, n_top: int) -> list[str]:
+    """For each category, its top features as text. A position that has room is given whole."""
+    names, values = features.feature_names(fit, modality), fit.components_[concept, modality]
+    if features.is_position(fit, modality) and len(names) <= n_top:
+        return features.as_positions(values)
+    is_real = features.is_real(fit, modality)
+    return _joined(features.standardised(values) if is_real else values, names, n_top)
+
+
+def _joined(scores: Array, names: Sequence[str], n_top: int) -> list[str]:
+    return [", ".join(names[column] for column in row) for row in top_columns(scores, n_top)]

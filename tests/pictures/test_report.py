@@ -1,15 +1,17 @@
 import base64
 import os
+import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import matplotlib
+import numpy as np
 import pandas as pd
 import pytest
 
-from pyro_mmlda import Concept, write_report
+from pyro_mmlda import Concept, __version__, distinctive_features, write_report
 
 
 class Page(HTMLParser):
@@ -42,10 +44,33 @@ def test_the_report_is_self_contained_and_names_stay_text(fit, scenes, tmp_path)
     assert page.tags.isdisjoint({"script", "b", "i", "link"})
     for text in [*words, "<b>words", "<i>place: accuracy 1.00"]:
         assert text in page.text
+    for text in ("seed 0", __version__, *fit.start_["reason"]):
+        assert text in page.text
     kinds, pictures = zip(*(source.split(",") for source in page.sources), strict=True)
     assert set(kinds) == {"data:image/svg+xml;base64"}
     drawn = {text for svg in pictures for text in ElementTree.XML(base64.b64decode(svg)).itertext()}
     assert {"寝室", "_$x^$", "<b>words"} <= drawn
+
+
+def test_common_words_give_way_and_typical_rows_are_whole_and_ordinary(deep, tmp_path):
+    rates = np.array([[30, 20, 6, 0, 0], [30, 20, 0, 6, 0]] * 20)
+    counts = np.random.default_rng(0).poisson(rates)
+    counts[0], counts[2] = [0, 0, 60, 0, 0], 0  # The purest of its kind, and an empty row.
+    rows = [f"<u>{kind}{n}" for n, kind in enumerate("ab" * 20)]
+    X = {"words": pd.DataFrame(counts, rows, ["the", "a", "cup", "ball", "never"])}
+    fit = deep(2).fit(X)
+    top, cups = distinctive_features(fit, "words"), fit.predict(X)[4]
+    assert top["feature"].to_dict() == {(cups, 1): "cup", (1 - cups, 1): "ball"}
+    assert top.loc[(cups, 1), ["value", "others"]].tolist() == pytest.approx(
+        fit.components_["words"][[cups, 1 - cups], 2].tolist()
+    )
+    classes = [None, np.nan, None, *("ba" * 20)[:37]]
+    write_report(fit, X, tmp_path / "report.html", labels={"concept": classes})
+    page = Page(tmp_path / "report.html")
+    assert "u" not in page.tags and "Of 37 rows" in page.text
+    typical = re.findall(r"<u>([ab])(\d+)", page.text)
+    assert "".join(kind for kind, _ in typical) == ("aaabbb" if cups == 0 else "bbbaaa")
+    assert {"0", "2"}.isdisjoint(number for _, number in typical)
 
 
 def test_labels_under_an_unknown_name_are_refused(fit, scenes, tmp_path):
@@ -76,7 +101,7 @@ def test_labels_that_could_mean_two_levels_are_refused(deep, planted, tmp_path):
 
 @pytest.fixture(scope="module")
 def small(deep, planted):
-    """A fit and rows whose report has only two pictures."""
+    """A fit and rows whose report has few pictures."""
     return deep(2).fit(planted.X["m0"]), planted.X["m0"][:8]
 
 
