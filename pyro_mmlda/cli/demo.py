@@ -1,4 +1,4 @@
-"""Fit a simulated smart house, and name what happens in a new scene."""
+"""`pyro-mmlda demo`."""
 
 import argparse
 

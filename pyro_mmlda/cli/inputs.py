@@ -1,7 +1,7 @@
 """From the files named on the command line to one data set."""
 
-import argparse
-import re
+import mimetypes
+from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,39 +9,22 @@ from typing import Any
 import pandas as pd
 
 from pyro_mmlda import MultimodalData, read_matrix, read_modalities
+from pyro_mmlda.cli.annotations import read_list
+from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.io.readers.formats import COLLECTIONS, Format, format_of
-from pyro_mmlda.io.readers.options import AXES, DECIMAL_MARKS, Options
+from pyro_mmlda.io.readers.options import Options
 
-# The library's messages ask for keyword arguments. Here they are options.
-_AS_OPTIONS = {
-    r"(header|row_names)=True": r"--\1",
-    r"(header|row_names)=False": r"--no-\1",
-    r"(decimal|encoding|samples)=('[^']*')": r"--\1 \2",
-    r"likelihoods=\{('[^']*'): 'gaussian'\}": r"--gaussian \1",
-    r"(--(?:no-)?row)_names": r"\1-names",
+_ANNOTATIONS = {
+    "encoding": ("vocabulary", "labels", "truth", "covariates"),
+    "decimal": ("covariates",),
 }
-
-
-def add_reading_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("reading (each applies to every file whose format takes it)")
-    switch = argparse.BooleanOptionalAction
-    group.add_argument("--header", action=switch, help="whether the first row names the columns")
-    group.add_argument("--row-names", action=switch, help="whether the first column names the rows")
-    group.add_argument("--decimal", choices=DECIMAL_MARKS, metavar="MARK", help="'.' or ','")
-    group.add_argument("--encoding", help="of text files (default: UTF-8)")
-    group.add_argument("--samples", choices=AXES, help="where the files keep their samples")
-
-
-def in_option_terms(message: str) -> str:
-    for keyword, option in _AS_OPTIONS.items():
-        message = re.sub(keyword, option, message)
-    return message
+"""For a reading option, the other options to whose files it applies too."""
 
 
 class Inputs:
     """The modalities read so far. `widths` are those of a fitted model, if there is one."""
 
-    def __init__(self, arguments: argparse.Namespace, widths: Mapping[str, int]) -> None:
+    def __init__(self, arguments: Namespace, widths: Mapping[str, int]) -> None:
         self._options = Options(
             header=arguments.header,
             row_names=arguments.row_names,
@@ -49,7 +32,11 @@ class Inputs:
             encoding=arguments.encoding,
             samples=arguments.samples,
         )
-        self._widths = widths
+        self._arguments, self._widths = arguments, widths
+        self._vocabularies = {
+            modality: read_list(Path(path), arguments.encoding)
+            for modality, path in arguments.vocabulary
+        }
         self._formats: set[Format] = set()
         self._matrices: dict[str, Any] = {}
         self._paths: dict[str, Path] = {}
@@ -58,7 +45,7 @@ class Inputs:
         """Read each FILE or NAME=FILE, and return the names of their modalities."""
         names = []
         for source in sources:
-            name, path = _split(source)
+            name, path = split_source(source)
             for modality, matrix in self._read(name, path).items():
                 if 0 in matrix.shape:
                     raise ValueError(f"{path}: It holds an empty matrix, of shape {matrix.shape}.")
@@ -77,17 +64,38 @@ class Inputs:
         return names
 
     def data(self) -> MultimodalData:
-        """Files without row names are taken to be in the order of those that have them."""
-        for option, value in self._options.given.items():
-            if not any(kind.takes(option) for kind in self._formats):
+        self._refuse_unused_options()
+        data = MultimodalData(self._with_one_index())
+        for modality, words in self._vocabularies.items():
+            check_name("modality in --vocabulary", modality, data.matrices)
+            if len(words) != (width := data.matrices[modality].shape[1]):
                 raise ValueError(
-                    f"{option}={value!r} has no meaning for any of these files, since none is "
-                    "delimited text. Leave it out."
+                    f"The vocabulary of {modality!r} has {len(words)} lines for {width} features. "
+                    "Give each feature a line, with no header."
                 )
+            header = [str(name) for name in data.columns.get(modality, ())]
+            if header != words and set(header) == set(words):
+                raise ValueError(
+                    f"{self._paths[modality]} has the names of its vocabulary in another order. "
+                    "Leave --vocabulary out."
+                )
+            data.columns[modality] = pd.Index(words)
+        return data
+
+    def _refuse_unused_options(self) -> None:
+        for option, value in self._options.given.items():
+            is_used = any(vars(self._arguments).get(x) for x in _ANNOTATIONS.get(option, ()))
+            if not is_used and not any(kind.takes(option) for kind in self._formats):
+                raise ValueError(
+                    f"{option}={value!r} has no meaning for any of these files. Leave it out."
+                )
+
+    def _with_one_index(self) -> dict[str, Any]:
+        """Files without row names are taken to be in the order of those that have them."""
         frames = {m: x for m, x in self._matrices.items() if isinstance(x, pd.DataFrame)}
         named = {m: x.index for m, x in frames.items() if not isinstance(x.index, pd.RangeIndex)}
         if not named:
-            return MultimodalData(self._matrices)
+            return self._matrices
         (first, index), *others = named.items()
         for modality, names in others:
             pairs = enumerate(zip(index, names, strict=False), 1)
@@ -97,16 +105,18 @@ class Inputs:
                     f"in {self._paths[modality]}. List the same samples in the same order."
                 )
         renamed = {m: x.set_axis(index) for m, x in frames.items() if len(x) == len(index)}
-        return MultimodalData(self._matrices | renamed)
+        return self._matrices | renamed
 
     def _read(self, name: str | None, path: Path) -> dict[str, Any]:
-        modality = name or Path(path.name.removesuffix(".gz")).stem
+        is_compressed = path.suffix in mimetypes.encodings_map
+        modality = name or (Path(path.stem) if is_compressed else path).stem
         self._formats.add(kind := format_of(path, self._options))
+        options = {key: value for key, value in self._options.given.items() if kind.takes(key)}
         if kind not in COLLECTIONS:
-            options = {key: value for key, value in self._options.given.items() if kind.takes(key)}
-            width = self._widths.get(modality) if kind is Format.LDAC else None
+            known = len(self._vocabularies.get(modality, ())) or self._widths.get(modality)
+            width = known if kind is Format.LDAC else None
             return {modality: read_matrix(path, n_features=width, **options)}
-        matrices = read_modalities(path, samples=self._options.samples)
+        matrices = read_modalities(path, **options)
         if len(matrices) == 1 and (name or self._widths.keys().isdisjoint(matrices)):
             return {modality: next(iter(matrices.values()))}
         if name is not None and name not in matrices:
@@ -114,7 +124,8 @@ class Inputs:
         return matrices if name is None else {name: matrices[name]}
 
 
-def _split(source: str) -> tuple[str | None, Path]:
+def split_source(source: str) -> tuple[str | None, Path]:
+    """The name and the path of NAME=FILE, or None and the path of FILE."""
     name, equals, path = source.partition("=")
     if equals and name and not Path(source).exists():
         return name, Path(path).expanduser()

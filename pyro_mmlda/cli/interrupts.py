@@ -1,16 +1,21 @@
 """Knowing of Ctrl-C although an estimator caught it, and holding it off while files move."""
 
+import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+STATUS = 130
+"""The exit status by which shells know of Ctrl-C."""
 
 
 class _CtrlC:
     def __init__(self) -> None:
         self._was_pressed = self._is_ignored = False
+        self._last_words: Callable[[], object] | None = None
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -38,6 +43,15 @@ class _CtrlC:
             self.raise_if_pressed()
             raise
 
+    @contextmanager
+    def fatal(self, last_words: Callable[[], object]) -> Iterator[None]:
+        """For the imports, which leave nothing to tidy, and may swallow an exception or abort."""
+        self._last_words = last_words
+        try:
+            yield
+        finally:
+            self._last_words = None
+
     def raise_if_pressed(self) -> None:
         if self._was_pressed:
             raise KeyboardInterrupt
@@ -47,6 +61,9 @@ class _CtrlC:
         self._is_ignored = True
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if self._last_words:
+            self._last_words()
+            os._exit(STATUS)
         if not self._is_ignored:
             self._was_pressed = True
             raise KeyboardInterrupt

@@ -1,22 +1,24 @@
-"""The entry point: choosing a subcommand, and putting its failures and warnings on one line."""
+"""The entry point: running a command, and putting its failures and warnings on one line."""
 
-import argparse
+import re
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from importlib import import_module
+from typing import Any
 
-from pyro_mmlda.cli import demo, fit, predict
-from pyro_mmlda.cli.inputs import in_option_terms
-from pyro_mmlda.cli.interrupts import ctrl_c
+from pyro_mmlda.cli.interrupts import STATUS, ctrl_c
+from pyro_mmlda.cli.options import PROGRAM, make_parser
+from pyro_mmlda.cli.usage import check_usage
 
-_PROGRAM = "pyro-mmlda"
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        _say("error", f"{message}. See {self.prog} --help.")
-        self.exit(2)
+# The library's messages ask for keyword arguments. Here they are options.
+_AS_OPTIONS = {
+    r"(header|row_names)=True": r"--\1",
+    r"(header|row_names)=False": r"--no-\1",
+    r"(decimal|encoding|samples)=('[^']*')": r"--\1 \2",
+    r"likelihoods=\{('[^']*'): 'gaussian'\}": r"--gaussian \1",
+    r"(--(?:no-)?row)_names": r"\1-names",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,35 +26,30 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = _show_warning
         try:
             with ctrl_c.heeded():
-                arguments = _parser().parse_args(argv)
-                arguments.run(arguments)
+                arguments = make_parser().parse_args(argv)
+                check_usage(arguments)
+                with ctrl_c.fatal(lambda: _say("error", "Interrupted.")):
+                    command = import_module(f"pyro_mmlda.cli.{arguments.command}")
+                command.run(arguments)
         except KeyboardInterrupt as interrupt:
             ctrl_c.ignore_from_now()
             _say("error", f"Interrupted. {interrupt}")
-            return 130
+            return STATUS
         except Exception as error:
             _say("error", _explained(error))
             return 1
     return 0
 
 
-def _parser() -> _Parser:
-    parser = _Parser(prog=_PROGRAM, description="Find categories in multimodal counts.")
-    commands = parser.add_subparsers(required=True)
-    for name, module in {"demo": demo, "fit": fit, "predict": predict}.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.set_defaults(run=module.run)
-        if module is not demo:
-            module.add_arguments(command)
-    return parser
-
-
 def _explained(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
-    if isinstance(error, ValueError | TypeError | OSError | FloatingPointError):
-        return in_option_terms(str(error))
-    return f"{type(error).__name__}: {error}"
+    if not isinstance(error, ValueError | TypeError | OSError | ImportError | FloatingPointError):
+        return f"{type(error).__name__}: {error}"
+    message = str(error)
+    for keyword, option in _AS_OPTIONS.items():
+        message = re.sub(keyword, option, message)
+    return message
 
 
 def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
@@ -60,4 +57,4 @@ def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
 
 
 def _say(kind: str, message: str) -> None:
-    print(f"{_PROGRAM}: {kind}: {' '.join(message.split())}", file=sys.stderr)
+    print(f"{PROGRAM}: {kind}: {' '.join(message.split())}", file=sys.stderr, flush=True)

@@ -1,43 +1,52 @@
-"""Assign new rows to a saved model's categories, from any of its modalities."""
+"""`pyro-mmlda predict`."""
 
-import argparse
+from argparse import Namespace
 from functools import partial
-from pathlib import Path
 
-from pyro_mmlda import load
-from pyro_mmlda.cli.assignments import assignments_csv, write_assignments
-from pyro_mmlda.cli.fit import MODEL
-from pyro_mmlda.cli.inputs import Inputs, add_reading_options
-from pyro_mmlda.cli.results import check_destination, write_results
+import pandas as pd
+
+from pyro_mmlda import MultimodalData, load
+from pyro_mmlda.analysis.agreement import agreements
+from pyro_mmlda.analysis.fit import levels
+from pyro_mmlda.cli import tables
+from pyro_mmlda.cli.covariates import add_fitted_covariates
+from pyro_mmlda.cli.inputs import Inputs
+from pyro_mmlda.cli.labels import read_truth
+from pyro_mmlda.cli.results import MODEL, write_results
 from pyro_mmlda.estimators.topic_estimator import TopicEstimator
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a model, or the folder of a fit")
-    parser.add_argument(
-        "files", nargs="+", metavar="FILE", help="named after its modality, or MODALITY=FILE"
-    )
-    parser.add_argument("--out", type=Path, metavar="CSV", help="default: standard output")
-    parser.add_argument("--overwrite", action="store_true", help="replace an existing file")
-    add_reading_options(parser)
-
-
-def run(arguments: argparse.Namespace) -> None:
-    if (out := arguments.out) is None:
-        if arguments.overwrite:
-            raise ValueError("--overwrite needs --out, since no file is written without it.")
-        print(_assign(arguments), end="")
-        return
-    check_destination(out.parent, [out.name], arguments.overwrite)
-    writers = {out.name: partial(write_assignments, _assign(arguments))}
-    write_results(out.parent, writers, arguments.overwrite)
-
-
-def _assign(arguments: argparse.Namespace) -> str:
+def run(arguments: Namespace) -> None:
     path = arguments.model / MODEL if arguments.model.is_dir() else arguments.model
     fit = load(path)
     if not isinstance(fit, TopicEstimator):
         raise ValueError(f"{path} holds a {type(fit).__name__}, which has no categories.")
+    table = _table(arguments, fit, _data(arguments, fit))
+    if (out := arguments.out) is None:
+        print(tables.as_csv(table), end="")
+    else:
+        write_results(out.parent, {out.name: partial(tables.write_csv, table)}, arguments.overwrite)
+
+
+def _data(arguments: Namespace, fit: TopicEstimator) -> MultimodalData:
     inputs = Inputs(arguments, fit.structure_.widths)
     inputs.add(arguments.files)
-    return assignments_csv(fit, inputs.data())
+    data = inputs.data()
+    if arguments.covariates:
+        add_fitted_covariates(arguments, data, fit.schema_.encodings)
+    needed = fit.schema_.covariates.needed_for([*data.matrices, arguments.modality])
+    if lacking := [name for name in needed if name not in data.tables]:
+        raise ValueError(f"The model needs the covariates {lacking}. Give them with --covariates.")
+    return data
+
+
+def _table(arguments: Namespace, fit: TopicEstimator, data: MultimodalData) -> pd.DataFrame:
+    if arguments.probabilities:
+        return tables.probabilities(fit, data)
+    if arguments.modality is not None:
+        return tables.predicted_features(fit, data, arguments.modality, arguments.top)
+    if arguments.truth:
+        names = [name for name, _ in levels(fit)]
+        scores = agreements(fit, data, read_truth(arguments.truth, data, names, arguments.encoding))
+        return tables.confusions(scores) if arguments.confusion else tables.accuracies(scores)
+    return tables.assignments(fit, data)

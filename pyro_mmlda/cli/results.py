@@ -10,6 +10,18 @@ from pathlib import Path
 
 from pyro_mmlda.cli.interrupts import ctrl_c
 
+MODEL, ASSIGNMENTS, PROBABILITIES, ACCURACY, CONFUSION, REPORT = RESULTS = (
+    "model.safetensors",
+    "assignments.csv",
+    "level_probabilities.csv",
+    "truth_accuracy.csv",
+    "truth_confusion.csv",
+    "report.html",
+)
+"""Every file that `fit` may write."""
+
+Writer = Callable[[Path], object]
+
 
 def check_destination(folder: Path, names: Iterable[str], overwrite: bool) -> None:
     """Refuse before the work what could not be written after it."""
@@ -25,9 +37,13 @@ def check_destination(folder: Path, names: Iterable[str], overwrite: bool) -> No
 
 
 def write_results(
-    folder: Path, writers: Mapping[str, Callable[[Path], object]], overwrite: bool
+    folder: Path, writers: Mapping[str, Writer], overwrite: bool, outdated: Iterable[str] = ()
 ) -> None:
-    """Have each writer make its file aside, and then move them all into the folder."""
+    """Have each writer make its file aside, and then move them all into the folder.
+
+    Those of the `outdated` files that have no writer are removed in the same step.
+    """
+    names = [*writers, *(n for n in outdated if n not in writers and (folder / n).exists())]
     # On the same file system, so that moving is atomic; but a failure creates no folder.
     stage = _nearest(folder) / f".pyro-mmlda-{uuid.uuid4().hex}"
     try:
@@ -37,8 +53,8 @@ def write_results(
             with _writing(folder / name):
                 write(stage / name)
         ctrl_c.ignore_from_now()
-        check_destination(folder, writers, overwrite)  # Another run may have finished meanwhile.
-        _move_all(list(writers), stage, folder)
+        check_destination(folder, names, overwrite)  # Another run may have finished meanwhile.
+        _move_all(names, stage, folder)
     finally:
         ctrl_c.ignore_from_now()
         shutil.rmtree(stage, ignore_errors=True)
@@ -48,19 +64,25 @@ def _move_all(names: Sequence[str], stage: Path, folder: Path) -> None:
     """The earlier files are copied first, so that those already replaced can be put back."""
     # Outside the stage, which is always removed.
     earlier = stage.with_name(f"earlier-results-{uuid.uuid4().hex[:8]}")
+    staged, changed = {path.name for path in stage.iterdir()}, []
     try:
         for name in names:
             if (path := folder / name).exists():
                 with _writing(path):
                     earlier.mkdir(exist_ok=True)
                     shutil.copy2(path, earlier / name, follow_symlinks=False)
-                    shutil.copymode(path, stage / name)
+                    if name in staged:
+                        shutil.copymode(path, stage / name)
         for name in names:
             with _writing(folder / name):
                 folder.mkdir(parents=True, exist_ok=True)
-                (stage / name).replace(folder / name)
+                if name in staged:
+                    (stage / name).replace(folder / name)
+                else:
+                    (folder / name).unlink()
+            changed.append(name)
     except BaseException:
-        _put_back([name for name in names if not (stage / name).exists()], earlier, folder)
+        _put_back(changed, earlier, folder)
         shutil.rmtree(earlier, ignore_errors=True)
         raise
     shutil.rmtree(earlier, ignore_errors=True)
