@@ -446,6 +446,17 @@ def test_ctrl_c_during_the_imports_is_one_line():
     assert (done.returncode, done.stderr) == (130, "pyro-mmlda: error: Interrupted.\n")
 
 
+def test_ctrl_c_in_training_stops_the_demo(capsys, monkeypatch):
+    def stop_training(self, X):
+        with contextlib.suppress(KeyboardInterrupt):
+            press_ctrl_c()
+        return self
+
+    monkeypatch.setattr(DeepMMLDA, "fit", stop_training)
+    assert main(["demo"]) == 130
+    assert "accuracy" not in capsys.readouterr().out
+
+
 def test_the_demo_learns_every_concept_and_names_held_out_scenes(capsys):
     assert main(["demo"]) == 0
     printed = capsys.readouterr().out

@@ -3,6 +3,7 @@
 import argparse
 
 from pyro_mmlda import DeepMMLDA, MultimodalData, matched_accuracy
+from pyro_mmlda.cli.interrupts import ctrl_c
 from pyro_mmlda.datasets import make_smart_house
 
 N_HELD_OUT = 46
@@ -14,6 +15,7 @@ def run(arguments: argparse.Namespace) -> None:
     seen, seen_labels = scenes[N_HELD_OUT:], house.labels[N_HELD_OUT:]
     print(f"Learning from {len(seen)} simulated scenes, without their labels.", flush=True)
     mmlda = DeepMMLDA(house.concepts, house.n_topics, random_state=0).fit(seen)
+    ctrl_c.raise_if_pressed()
 
     print("\nconcept  categories  accuracy")
     for concept, size in mmlda.n_categories_.items():
