@@ -30,6 +30,14 @@ class AlignedGuide(DeepGuide):
 
 
 class AlignedMMLDA(DeepMMLDA):
-    """Deep-mMLDA whose concepts' encoders are also trained to agree, by DGCCA's factor."""
+    """Deep-mMLDA whose concepts' encoders are also trained to agree, by DGCCA's factor.
+
+    The arguments are those of `DeepMMLDA`, and there must be at least two concepts.
+
+    >>> from pyro_mmlda.datasets import make_planted
+    >>> planted = make_planted(30, 2, 2, n_concepts=2)
+    >>> AlignedMMLDA(planted.concepts, random_state=0).fit(planted.X).n_topics_
+    2
+    """
 
     guide_class = AlignedGuide

@@ -19,9 +19,9 @@ from pyro_mmlda.data import processes
 from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.multimodal import as_multimodal
 from pyro_mmlda.data.sample import check_same_everywhere
-from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.estimators import storage
 from pyro_mmlda.estimators.checkpoint import CheckpointFile
+from pyro_mmlda.estimators.output import Transformer
 from pyro_mmlda.runtime import interrupts
 from pyro_mmlda.runtime.isolation import isolated, resolve_device, resolve_seed, without_autocast
 
@@ -44,13 +44,12 @@ def reads_fit(method: Method) -> Method:
     return cast(Method, read)
 
 
-class Estimator(BaseEstimator):
+class Estimator(Transformer):
     """A fit is some plain attributes, named in `_facts`, and the tensors of `modules_`."""
 
     _facts: tuple[str, ...] = ("schema_", "seed_", "history_")
     _replaceable: frozenset[str] = frozenset()
     """The programs that a variant may name a class for."""
-    schema_: Schema
     seed_: int
     fitted_parameters_: dict[str, Any]
     """What is saved, since `set_params` may follow a fit."""
@@ -69,13 +68,26 @@ class Estimator(BaseEstimator):
         validation: Any = None,
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """Learn from `X`; `y` is ignored. If this fails, an earlier fit stays whole.
+        """Learn from `X`. If this fails, an earlier fit stays whole.
 
-        A topic model takes `labels`: for each of some concepts, a label for every row, with -1,
-        None or NaN where it is unknown. If there is one concept, a bare array will do.
+        Args:
+            X: A dict from each modality's name to a matrix with a row for each sample, or a
+                `MultimodalData`. A topic model also takes one bare matrix.
+            y: Ignored, as in scikit-learn's unsupervised estimators.
+            labels: For a topic model, a dict from concepts to a label for every row, with -1, None
+                or NaN where it is unknown. If there is one concept, a bare array will do.
+            validation: Further rows, whose loss decides when to stop and which epoch to keep.
+                `GibbsMMLDA` refuses them.
+            checkpoint: The path of a file from which the same call resumes a fit that was killed.
+                It needs a fit by SVI and an integer `random_state`.
 
-        With `validation` rows, their loss decides when to stop and which epoch to keep. With a
-        `checkpoint` file, the same call resumes a fit that was killed, and ends as it would have.
+        Returns:
+            The estimator itself.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> X = {"image": [[9, 0], [8, 1], [0, 9], [1, 8]], "word": [[3, 0]] * 2 + [[0, 3]] * 2}
+        >>> DeepMMLDA(2, random_state=0).fit(X).category_sizes_["concept"].tolist()
+        [2, 2]
         """
         fitted, by_svi = self._blank(), hasattr(self, "training")
         has_seed = isinstance(getattr(self, "random_state", None), Integral)
@@ -93,7 +105,15 @@ class Estimator(BaseEstimator):
 
     @reads_fit
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, atomically."""
+        """Write the fit to one safetensors file at `path`, atomically. `load` opens it.
+
+        >>> import tempfile
+        >>> from pyro_mmlda import DeepMMLDA, load
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     DeepMMLDA(2).fit([[9, 0], [0, 9]]).save(f"{folder}/lda.safetensors")
+        ...     load(f"{folder}/lda.safetensors").n_topics_
+        2
+        """
         self._check_fitted()
         description = {
             "class": type(self).__name__,
@@ -103,11 +123,23 @@ class Estimator(BaseEstimator):
         storage.write(path, description, self.modules_.state_dict())
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the options as a dict. With `deep`, it has the nested ones too.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> DeepMMLDA(2).get_params()["training__early_stopping"]
+        True
+        """
         parameters = super().get_params(deep=False)
         return dict(_flatten(parameters)) if deep else parameters
 
     def set_params(self, **parameters: Any) -> Self:
-        """Set parameters, nested ones too, such as `concepts__object__n_categories`."""
+        """Set options by keyword, and return the estimator. `__` leads to a nested option.
+
+        >>> from pyro_mmlda import Concept, DeepMMLDA
+        >>> mmlda = DeepMMLDA({"object": Concept(5, ["image"])})
+        >>> mmlda.set_params(concepts__object__n_categories=8).concepts["object"].n_categories
+        8
+        """
         for key, value in sorted(parameters.items(), key=lambda item: item[0].count("__")):
             name, *path = key.split("__")
             check_name("parameter", name, self.get_params(deep=False))

@@ -1,11 +1,12 @@
 """What GCCA, DCCA and DGCCA share: views in, and a common space out."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from sklearn.utils import Tags
 from torch import Tensor, nn
 
 from pyro_mmlda.analysis.retrieval import Index
@@ -26,6 +27,7 @@ from pyro_mmlda.data.sample import collect
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.estimators.base import Estimator, reads_fit
+from pyro_mmlda.estimators.output import numbered
 from pyro_mmlda.models.named import Named
 
 MAX_WIDTH = 512
@@ -53,31 +55,112 @@ class CCAEstimator(Estimator):
     """Each component's correlation on held-out rows, averaged over pairs of views."""
 
     @reads_fit
-    def transform(self, X: Any) -> dict[str, Array]:
-        """(rows, components) for each view in `X`. A missing row gets 0, the training mean."""
-        return self._variates(self._check(X))
+    def transform(self, X: Any) -> dict[str, Any]:
+        """Map each view into the shared space.
 
-    def fit_transform(self, X: Any, y: Any = None, *, labels: Any = None) -> dict[str, Array]:
+        Args:
+            X: A dict with any of the fit's views.
+
+        Returns:
+            A dict with (rows, components) values for each view: arrays, unless `set_output` has
+            asked for DataFrames. A missing row gets 0, which is the training mean.
+
+        >>> from pyro_mmlda import GCCA
+        >>> from pyro_mmlda.datasets import make_planted
+        >>> X = make_planted(100, 3, 3, n_concepts=2, n_features=8).X
+        >>> GCCA(2).fit(X).transform({"m0": X["m0"]})["m0"].shape
+        (100, 2)
+        """
+        data = self._check(X)
+        return {
+            view: self._as_output(variates, data.index, self.get_feature_names_out)
+            for view, variates in self._variates(data).items()
+        }
+
+    @reads_fit
+    def get_feature_names_out(self, input_features: Sequence[str] | None = None) -> Array:
+        """Return an array with the names of the columns that `transform` gives for each view.
+
+        `input_features` are the names that a pipeline passes on. Only their number is checked.
+
+        >>> from pyro_mmlda import GCCA
+        >>> from pyro_mmlda.datasets import make_planted
+        >>> X = make_planted(100, 3, 3, n_concepts=2, n_features=8).X
+        >>> GCCA(2).fit(X).get_feature_names_out().tolist()
+        ['component_0', 'component_1']
+        """
+        self._check_fitted()
+        self._check_input_features(input_features)
+        return numbered("component", len(self.correlations_))
+
+    def fit_transform(self, X: Any, y: Any = None, *, labels: Any = None) -> dict[str, Any]:
+        """Call `fit(X)`, and return `transform(X)`. `y` is ignored, and `labels` are refused.
+
+        >>> from pyro_mmlda import GCCA
+        >>> from pyro_mmlda.datasets import make_planted
+        >>> X = make_planted(100, 3, 3, n_concepts=2, n_features=8).X
+        >>> list(GCCA(2).fit_transform(X))
+        ['m0', 'm1']
+        """
         return self.fit(X, labels=labels).transform(X)
 
     def embed(self, X: Any) -> Array:
-        """(rows, components): the weighted mean of the views that each row has, or else 0."""
+        """Return one (rows, components) array for all the views in `X`.
+
+        Each row gets the weighted mean of the views that it has, or 0 if it has none.
+
+        >>> from pyro_mmlda import GCCA
+        >>> from pyro_mmlda.datasets import make_planted
+        >>> X = make_planted(100, 3, 3, n_concepts=2, n_features=8).X
+        >>> GCCA(2).fit(X).embed(X).shape
+        (100, 2)
+        """
         return self._embed(X)[0]
 
     @reads_fit
     def index(self, gallery: Any) -> Index:
-        """Embed the rows of `gallery`, to `search` them with rows of any views."""
+        """Prepare some rows to be searched with rows of any views.
+
+        Args:
+            gallery: A dict with any of the fit's views.
+
+        Returns:
+            An index, whose `search(query, k)` gives the positions and the cosine similarities of
+            each query row's `k` nearest rows.
+
+        >>> from pyro_mmlda import GCCA
+        >>> from pyro_mmlda.datasets import make_planted
+        >>> X = make_planted(100, 3, 3, n_concepts=2, n_features=8).X
+        >>> ids, scores = GCCA(2).fit(X).index({"m0": X["m0"]}).search({"m1": X["m1"]}, k=5)
+        >>> ids.shape
+        (100, 5)
+        """
         return Index(self._embed, gallery)
 
     @reads_fit
     def score(self, X: Any, y: Any = None) -> float:
-        """The correlation on `X`, summed over components and averaged over pairs of views."""
+        """Return the correlation on `X`, summed over components and averaged over pairs of views.
+
+        Higher is better, and `y` is ignored.
+
+        >>> from pyro_mmlda import GCCA
+        >>> from pyro_mmlda.datasets import make_planted
+        >>> X = make_planted(100, 3, 3, n_concepts=2, n_features=8).X
+        >>> 1 < GCCA(2).fit(X).score(X) < 2
+        True
+        """
         data = self._check(X)
         return float(component_correlations(self._variates(data), data.observed).sum())
 
     @property
     def model_(self) -> GCCAModel:
+        """The fitted Pyro model, which holds the encoders."""
         return self.modules_["model"]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array = False  # One matrix is only one view.
+        return tags
 
     # What subclasses supply
 

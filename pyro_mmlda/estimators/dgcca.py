@@ -67,9 +67,22 @@ _LEAST_EMPHASIS = 0.01
 class DGCCA(CCAEstimator):
     """Deep generalised CCA (Iwase and Nakayama): encoders trained by SVI on Carroll's criterion.
 
-    `goal="similar"` tunes the defaults for finding rows of the same kind, and "partner", with
-    some 32 components, for finding the very row that goes with a query. `noise` is the standard
-    deviation added to standardised inputs in training.
+    Args:
+        n_components: The number of dimensions of the shared space.
+        goal: "similar" sets the defaults for finding rows of the same kind. "partner", with some 32
+            components, sets them for finding the very row that goes with a query.
+        encoders: A dict by view of your own `nn.Module`s, in place of the built-in networks.
+        weights: A dict with the weights of some views. The default is 1, and 0 leaves a view out.
+        ridge: What is added to the variances of the encoders' outputs. The goal sets the default.
+        noise: The standard deviation of the noise that training adds to the standardised inputs.
+            The goal sets the default.
+        training: A `Training`, with the options of SVI.
+        device: A PyTorch device. "auto" takes a CUDA device if there is one.
+        random_state: The seed. One integer always gives one result.
+
+    Attributes:
+        correlations_: Each component's correlation on held-out rows.
+        history_: A DataFrame with the loss in each epoch.
 
     >>> from pyro_mmlda.datasets import load_digits
     >>> X = load_digits().X
@@ -107,9 +120,19 @@ class DGCCA(CCAEstimator):
 
     @reads_fit
     def build(self, X: Any) -> tuple[Program, Program, Batch]:
-        """A Pyro model, its empty guide, and the rows of `X` that pair views as their batch.
+        """Hand the model over to stock Pyro.
 
-        The model is a copy of the fit's or, before one, a new one that standardises as `X` needs.
+        Args:
+            X: The rows. An estimator that is not yet fitted also standardises by them.
+
+        Returns:
+            A copy of the Pyro model, its empty guide, and the batch that both are called with. The
+            batch has those rows of `X` that have at least two views.
+
+        >>> from pyro_mmlda.datasets import load_digits
+        >>> model, guide, batch = DGCCA(4).build(load_digits().X)
+        >>> len(batch)
+        1797
         """
         if hasattr(self, "modules_"):
             source, rows = self, self._paired_part(X, "X")
@@ -205,6 +228,8 @@ class DGCCA(CCAEstimator):
 
 class DCCA(DGCCA):
     """Deep CCA: `DGCCA` for exactly two views, trained on the trace norm (eq. 11-17).
+
+    The arguments, the methods and the attributes are those of `DGCCA`.
 
     >>> from pyro_mmlda.datasets import load_digits
     >>> DCCA(4, random_state=0).fit(load_digits().X).correlations_.shape

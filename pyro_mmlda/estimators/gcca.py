@@ -22,9 +22,18 @@ _NEGLIGIBLE_CORRELATION = 0.002
 class GCCA(CCAEstimator):
     """Carroll's generalised CCA in closed form (Iwase and Nakayama, eq. 18). Two views give CCA.
 
-    `ridge` is added to the variances of the standardised columns; "auto" chooses it on held-out
-    rows. A view with more than `max_width` columns, or about as many as rows, is first reduced
-    to principal components.
+    Args:
+        n_components: The number of dimensions of the shared space.
+        ridge: What is added to the variances of the standardised columns. "auto" chooses it on
+            held-out rows, and 0 gives classical CCA.
+        weights: A dict with the weights of some views. The default is 1, and 0 leaves a view out.
+        max_width: A view with more columns than this, or with about as many as rows, is first
+            reduced to its principal components.
+        random_state: The seed, which chooses the held-out rows.
+
+    Attributes:
+        correlations_: Each component's correlation on held-out rows.
+        ridge_: The ridge in use.
 
     >>> from pyro_mmlda.datasets import load_digits
     >>> GCCA(5).fit_transform(load_digits().X)["top"].shape

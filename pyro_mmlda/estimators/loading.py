@@ -35,10 +35,22 @@ def load(
     *,
     device: str | torch.device | None = None,
 ) -> Any:
-    """Open a saved model. No code in the file is run.
+    """Open a model that `save` wrote. No code in the file is run.
 
-    A variant needs `into`: an estimator of the saved class, with the same likelihoods and
-    encoders, which is filled in and returned. `device` defaults to that of `into`, or "auto".
+    Args:
+        path: The file.
+        into: For a variant, an estimator of the saved class with the same likelihoods and encoders,
+            since the file holds no code. It is filled in and returned.
+        device: Where to put the model. The default is the device of `into`, or else "auto".
+
+    Returns:
+        The fitted estimator.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     DeepMMLDA(2).fit([[9, 0], [0, 9]]).save(f"{folder}/lda.safetensors")
+    ...     load(f"{folder}/lda.safetensors", device="cpu").n_topics_
+    2
     """
     description, tensors = storage.read(path)
     with refusing_damage(path, "model"):

@@ -36,9 +36,28 @@ from pyro_mmlda.svi.training import Training
 class DeepMMLDA(TopicEstimator):
     """Multilayered multimodal LDA with an amortized guide, fitted by SVI (Aoki et al.).
 
-    `concepts` maps names to `Concept`s. Those without a parent are tied together by `n_topics`
-    topics, by default as many as the largest of them has categories. An integer in place of
-    `concepts` gives a flat model: MLDA, or LDA.
+    Args:
+        concepts: A dict of `Concept`s by name. An integer gives a flat model with that many
+            categories: MLDA or, for one modality, LDA.
+        n_topics: The number of topics that tie together the concepts without a parent. The default
+            is the size of the largest of them, and no topics if there is only one.
+        covariates: A `Covariates`, which names the entries of `X` that are not modalities.
+        likelihoods: "mixture" (the default) or "product" for counts, "gaussian" or "blend" for real
+            values, or a `Likelihood`. Give one for all modalities, or a dict by modality.
+        encoders: A dict by modality of your own `nn.Module`s, in place of the built-in encoders.
+        weights: How much each modality counts. "auto" balances them, a dict gives multipliers,
+            `TokensPerRow` gives row lengths, and None takes the data as it is.
+        priors: A `Priors`, with the concentrations of the priors.
+        training: A `Training`, with the options of SVI.
+        device: A PyTorch device. "auto" takes a CUDA device if there is one.
+        random_state: The seed. One integer always gives one result.
+
+    Attributes:
+        components_: For each modality, its features in each category.
+        links_: For each concept with a parent, its categories under each of the parent's.
+        category_sizes_: For each concept, the number of training rows in each category.
+        start_: Each choice that the data made, and why.
+        history_: A DataFrame with the loss in each epoch.
 
     >>> from pyro_mmlda.datasets import make_smart_house
     >>> house = make_smart_house(inputs=4)
@@ -78,6 +97,7 @@ class DeepMMLDA(TopicEstimator):
 
     @property
     def guide_(self) -> DeepGuide:
+        """The fitted guide itself. `build` gives a copy that is ready for stock Pyro."""
         return self.modules_.guide
 
     @property
@@ -104,9 +124,21 @@ class DeepMMLDA(TopicEstimator):
     def partial_fit(self, X: Any, y: Any = None, *, labels: Any = None) -> Self:
         """Learn from more rows, without the earlier ones. The first call is `fit`.
 
-        The categories and topics keep their numbers, and those whose number `RSBMMLDA` finds grow
-        as the rows call for it. A frame of counts may have new columns, and a modality that the
-        concepts declare may come for the first time. `labels` are as in `fit`.
+        The categories and topics keep their numbers. In `RSBMMLDA`, the topics and any "auto"
+        categories grow in number as the rows call for it.
+
+        Args:
+            X: The new rows. A frame of counts may have new columns, and a modality that the
+                concepts declare may come for the first time.
+            y: Ignored.
+            labels: As in `fit`.
+
+        Returns:
+            The estimator itself.
+
+        >>> fit = DeepMMLDA(2, random_state=0).partial_fit([[9, 0], [8, 1], [0, 9], [1, 8]])
+        >>> sorted(fit.partial_fit([[7, 0]]).category_sizes_["concept"].tolist())
+        [2, 3]
         """
         if not hasattr(self, "modules_"):
             with expecting_more():
@@ -136,10 +168,13 @@ class DeepMMLDA(TopicEstimator):
 
     @reads_fit
     def pareto_k(self, X: Any) -> Array:
-        """For each row, how far the guide is from its posterior.
+        """Return an array that says, for each row of `X`, how far the guide is from its posterior.
 
-        Below 0.5 it is close. Above 0.7 its draws miss part of the posterior, so use `nuts` where
-        the row's uncertainty matters.
+        Below 0.5 it is close. Above 0.7 its draws miss part of the posterior, so use `to_arviz` or
+        `nuts` where the row's uncertainty matters.
+
+        >>> DeepMMLDA(2, random_state=0).fit([[9, 0], [0, 9]]).pareto_k([[7, 1]]).shape
+        (1,)
         """
         return self._map(self._check(X), self.modules_.pareto_k)
 
@@ -187,8 +222,13 @@ class DeepMMLDA(TopicEstimator):
 class RSBMMLDA(DeepMMLDA):
     """Deep-mMLDA with recurrent stick-breaking topics, whose number it finds (Aoki et al.).
 
-    A `Concept("auto", ...)` finds its number of categories too, and "auto" in place of `concepts`
-    does that for a flat model. Every decision is in `history_`.
+    Args:
+        concepts: A dict of `Concept`s by name, or a number of categories for a flat model. Any
+            number of categories may be "auto", to find that too.
+        growth: A `Growth`, with the rule and the caps of the search.
+
+    The other arguments, the methods and the attributes are those of `DeepMMLDA`. `n_topics_` and
+    `n_categories_` have the numbers that were found, and `history_` has every decision.
 
     >>> from pyro_mmlda.datasets import make_smart_house
     >>> house = make_smart_house()
@@ -225,10 +265,19 @@ class RSBMMLDA(DeepMMLDA):
 class GibbsMMLDA(TopicEstimator):
     """The original mMLDA, fitted by exact Gibbs sampling on the CPU.
 
-    It starts where `DeepMMLDA` does and has the same methods, which use the chain that fits best.
-    Unless `sampling` gives lengths, the chains run until they converge, or warn that they have
-    not. An integer in place of `concepts` gives MLDA, or LDA.
-    `likelihoods` is "mixture" for counts or "gaussian" for real values, or a dict by modality.
+    Args:
+        concepts: A dict of `Concept`s by name. An integer gives MLDA or, for one modality, LDA.
+        n_topics: As in `DeepMMLDA`.
+        likelihoods: "mixture" (the default) for counts or "gaussian" for real values. Give one for
+            all modalities, or a dict by modality.
+        weights: As in `DeepMMLDA`.
+        priors: A `Priors`, with the concentrations of the Dirichlet priors.
+        sampling: A `Sampling`. Unless it gives lengths, the chains run until they converge, or warn
+            that they have not.
+        random_state: The seed. One integer always gives one result.
+
+    Predictions use the chain that fits best. Beside the attributes of `DeepMMLDA`, a fit has
+    `draws_`, and `diagnostics_` to say whether the chains have converged.
 
     >>> from pyro_mmlda.datasets import load_digits
     >>> fit = GibbsMMLDA(10, sampling=Sampling(warmup=20, draws=20)).fit(load_digits().X)

@@ -2,13 +2,15 @@
 
 import copy
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.utils import Tags
 from torch import Tensor
 
 from pyro_mmlda.analysis.export_plan import MAX_BYTES
@@ -25,6 +27,7 @@ from pyro_mmlda.engines.senses import Senses
 from pyro_mmlda.estimators.base import reads_fit
 from pyro_mmlda.estimators.components import Components
 from pyro_mmlda.estimators.exports import export_nuts, export_posterior
+from pyro_mmlda.estimators.output import numbered
 from pyro_mmlda.estimators.topic_fit import TopicFit
 from pyro_mmlda.mcmc.sampling import Sampling
 from pyro_mmlda.models.traces import Program
@@ -36,40 +39,121 @@ _MAX_FLOAT32_TOKENS = 1e5
 
 class TopicEstimator(TopicFit):
     @reads_fit
-    def transform(self, X: Any, concept: str | None = None) -> Array:
-        """(rows, categories) proportions of a concept or, by default, of the top level."""
-        data, node = self._check(X), self.structure_.node(concept)
-        return _normalised(self._join(data, lambda batch: self.modules_.proportions(batch)[node]))
+    def transform(self, X: Any, concept: str | None = None) -> Any:
+        """Find how much of each row belongs to each category.
 
-    def fit_transform(self, X: Any, y: Any = None, *, labels: Any = None) -> Array:
+        Args:
+            X: Rows with any of the fit's modalities, and with its covariates.
+            concept: The concept whose categories are wanted. The default is the top level: the
+                topics if there are any, and otherwise the concept without a parent.
+
+        Returns:
+            (rows, categories) proportions, which sum to 1 in each row. They are an array, unless
+            `set_output` has asked for a DataFrame.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> X = {"image": [[9, 0], [8, 1], [0, 9], [1, 8]], "word": [[3, 0]] * 2 + [[0, 3]] * 2}
+        >>> DeepMMLDA(2, random_state=0).fit(X).transform({"image": [[7, 0]]}).shape
+        (1, 2)
+        """
+        data, node = self._check(X), self.structure_.node(concept)
+        names = partial(_column_names, self.structure_, node)
+        return self._as_output(self._proportions(data, node), data.index, names)
+
+    @reads_fit
+    def get_feature_names_out(
+        self, input_features: Sequence[str] | None = None, concept: str | None = None
+    ) -> Array:
+        """Name the columns of `transform(X, concept)`.
+
+        Args:
+            input_features: The names that a pipeline passes on. Only their number is checked.
+            concept: As in `transform`.
+
+        Returns:
+            An array of strings, such as "topic_0" or "object_0".
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> DeepMMLDA(2).fit([[9, 0], [0, 9]]).get_feature_names_out().tolist()
+        ['concept_0', 'concept_1']
+        """
+        self._check_fitted()
+        self._check_input_features(input_features)
+        return _column_names(self.structure_, self.structure_.node(concept))
+
+    def fit_transform(self, X: Any, y: Any = None, *, labels: Any = None) -> Any:
+        """Call `fit(X, labels=labels)`, and return `transform(X)`. `y` is ignored.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> DeepMMLDA(2).fit_transform([[9, 0], [8, 1], [0, 9]]).shape
+        (3, 2)
+        """
         return self.fit(X, labels=labels).transform(X)
 
+    @reads_fit
     def predict(self, X: Any, concept: str | None = None) -> Array:
-        """Each row's largest topic, or largest category of a concept."""
-        return self.transform(X, concept).argmax(1)
+        """Return the number of each row's largest category. The arguments are as in `transform`.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> X = [[9, 0], [8, 1], [0, 9], [1, 8]]
+        >>> first, second, third, _ = DeepMMLDA(2, random_state=0).fit(X).predict(X).tolist()
+        >>> first == second != third
+        True
+        """
+        return self._proportions(self._check(X), self.structure_.node(concept)).argmax(1)
 
     def fit_predict(self, X: Any, y: Any = None, *, labels: Any = None) -> Array:
+        """Call `fit(X, labels=labels)`, and return `predict(X)`. `y` is ignored.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> X = [[9, 0], [8, 1], [0, 9], [1, 8]]
+        >>> DeepMMLDA(2, random_state=0).fit_predict(X, labels=[0, -1, 1, -1]).tolist()
+        [0, 0, 1, 1]
+        """
         return self.fit(X, labels=labels).predict(X)
 
     @reads_fit
     def predict_label(self, X: Any, concept: str | None = None) -> Array:
-        """Each row's likeliest label, among the values that a concept was given in `labels`.
+        """Name each row by one of the `labels` that the fit was given.
 
-        `concept` may be left out if only one has labels.
+        Args:
+            X: Rows with any of the fit's modalities.
+            concept: The labelled concept. It may be left out if only one has labels.
+
+        Returns:
+            An array with each row's likeliest label.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> X = [[9, 0], [8, 1], [0, 9], [1, 8]]
+        >>> fit = DeepMMLDA(2, random_state=0).fit(X, labels=["cup", None, "ball", None])
+        >>> fit.predict_label(X).tolist()
+        ['cup', 'cup', 'ball', 'ball']
         """
         self._check_fitted()
         concept = labelled_concept(self.label_counts_, concept)
-        return self.label_counts_[concept].predict(self.transform(X, concept))
+        return self.label_counts_[concept].predict(self._proportions(self._check(X), concept))
 
     @reads_fit
     def predict_modality(
         self, X: Any, modality: str, concept: str | None = None, *, return_std: bool = False
     ) -> Any:
-        """(rows, features) probabilities of a modality, from the others alone.
+        """Predict one modality from the others.
 
-        For a modality that is not multinomial these are means, and `return_std` gives a pair of
-        those and the standard deviations. For a shared modality, `concept` selects the part that
-        this concept gives.
+        Args:
+            X: Rows with any of the fit's modalities.
+            modality: The one to predict. If `X` has it, its values are not used.
+            concept: For a modality that concepts share, the one whose part is wanted.
+            return_std: Whether to return standard deviations too. A multinomial has none.
+
+        Returns:
+            (rows, features) probabilities for a multinomial modality, and means for any other. With
+            `return_std`, a pair of the means and the standard deviations.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> X = {"image": [[9, 0], [8, 1], [0, 9], [1, 8]], "word": [[3, 0]] * 2 + [[0, 3]] * 2}
+        >>> fit = DeepMMLDA(2, random_state=0).fit(X)
+        >>> fit.predict_modality({"image": [[7, 0], [0, 7]]}, "word").argmax(1).tolist()
+        [0, 1]
         """
         data, engine = self._check(X), self.modules_
         owners = self.structure_.owners(modality)
@@ -91,16 +175,27 @@ class TopicEstimator(TopicFit):
 
     @reads_fit
     def inverse_transform(self, theta: Any, modality: str, concept: Any = ...) -> Array:
-        """From proportions, as `transform(X, concept)` gives them, to a modality's features.
+        """Go from proportions of categories to the features that they imply.
 
-        `concept=None` is the top level. It may be left out if only one level has this many columns.
+        Args:
+            theta: (rows, categories) proportions, as `transform(X, concept)` gives them.
+            modality: One that belongs to that concept, or to a concept below it.
+            concept: The level of `theta`, where None is the top one. It may be left out if the
+                number or the names of the columns fit only one level.
+
+        Returns:
+            (rows, features) probabilities for a multinomial modality, and means for any other.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> X = {"image": [[9, 0], [8, 1], [0, 9], [1, 8]], "word": [[3, 0]] * 2 + [[0, 3]] * 2}
+        >>> fit = DeepMMLDA(2, random_state=0).fit(X)
+        >>> fit.inverse_transform(fit.transform(X), "word").argmax(1).tolist()
+        [0, 0, 1, 1]
         """
         self._check_fitted()
-        structure, given = self.structure_, _in_category_order(theta)
+        structure = self.structure_
         owners = structure.owners(modality)
-        node = (
-            _node_of_size(structure, given.shape[1]) if concept is ... else structure.node(concept)
-        )
+        node, given = _read_proportions(theta, structure, concept)
         if not any(node in structure.lineage(owner) for owner in owners):
             raise ValueError(
                 f"These are categories of {node!r}, but modality {modality!r} belongs to {owners}. "
@@ -117,7 +212,16 @@ class TopicEstimator(TopicFit):
 
     @reads_fit
     def score_samples(self, X: Any) -> Array:
-        """Each row's marginal log-likelihood, of the raw values, by importance sampling."""
+        """Return an array with the marginal log-likelihood of each row of `X`, in nats.
+
+        It is of the raw values, without weights, and is estimated by importance sampling. A row
+        with nothing observed scores 0.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> X = [[9, 0], [8, 1], [0, 9], [1, 8]]
+        >>> DeepMMLDA(2, random_state=0).fit(X).score_samples(X).shape
+        (4,)
+        """
         data = self._check(X)
         scorer = self
         if max(data.totals(name).max() for name in data.matrices) > _MAX_FLOAT32_TOKENS:
@@ -126,12 +230,27 @@ class TopicEstimator(TopicFit):
         return np.where(data.has_any(), scorer._map(data, scorer.modules_.log_evidence), 0.0)
 
     def score(self, X: Any, y: Any = None) -> float:
-        """The mean of `score_samples`."""
+        """Return the mean of `score_samples(X)`. Higher is better, and `y` is ignored.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> X = [[9, 0], [8, 1], [0, 9], [1, 8]]
+        >>> DeepMMLDA(2, random_state=0).fit(X).score(X) < 0
+        True
+        """
         return float(self.score_samples(X).mean())
 
     @reads_fit
     def perplexity(self, X: Any) -> float:
-        """Per token, of a random half of each row's tokens given the other half."""
+        """Return how well half of each row of `X` predicts the other half. Lower is better.
+
+        The tokens of the multinomial modalities are split at random. The result is the exponential
+        of minus the mean log-probability of a held-out token.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> X = [[9, 0], [8, 1], [0, 9], [1, 8]]
+        >>> DeepMMLDA(2, random_state=0).fit(X).perplexity(X) < 2  # A coin's would be 2.
+        True
+        """
         given, held_out = split_tokens(self._check(X), self.schema_)
         n_tokens = sum(row_totals(matrix).sum() for matrix in held_out.matrices.values())
         if not n_tokens:
@@ -148,10 +267,21 @@ class TopicEstimator(TopicFit):
 
     @reads_fit
     def novelty(self, X: Any, concept: str | None = None) -> Array:
-        """For each row, about the share of known rows that look more usual than it does.
+        """Measure how unlike every known category each row is.
 
-        A row of no known category of the concept, or by default of the top level, is near 1. It
-        is judged by whichever modalities it has at or below that level, and is 0 if it has none.
+        Args:
+            X: Rows with any of the fit's modalities.
+            concept: The level to judge by, which is the top one by default. Only modalities at or
+                below it count, and a row that has none of them gets 0.
+
+        Returns:
+            For each row, a number from 0 to 1: about the share of known rows that look more usual.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> fit = DeepMMLDA(2, random_state=0).fit([[9, 1, 0], [8, 2, 0], [1, 9, 0], [2, 8, 0]])
+        >>> known, new = fit.novelty([[9, 1, 0], [0, 0, 10]]).tolist()
+        >>> known < new
+        True
         """
         data, node = self._check(X), self.structure_.node(concept)
         if self.familiar_ is None:
@@ -162,10 +292,21 @@ class TopicEstimator(TopicFit):
 
     @reads_fit
     def information_gain(self, X: Any, concept: str | None = None) -> pd.DataFrame:
-        """(rows, modalities): the nats that observing each would tell of a row's category.
+        """Find how much observing each further modality would tell of each row's category.
 
-        The observation is as long as the modality's rows were on average. It is 0 where the row
-        already has the modality. `concept` defaults to the top level.
+        Args:
+            X: Rows with the modalities that have been observed so far.
+            concept: The level whose category is sought, which is the top one by default.
+
+        Returns:
+            A DataFrame of rows by modalities, with the expected gain in nats from one observation
+            of the usual length. It is 0 where the row already has the modality.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> X = {"image": [[9, 0], [8, 1], [0, 9], [1, 8]], "word": [[3, 0]] * 2 + [[0, 3]] * 2}
+        >>> fit = DeepMMLDA(2, random_state=0).fit(X)
+        >>> fit.information_gain({"image": [[1, 1]]}).idxmax(axis=1).tolist()
+        ['word']
         """
         data, node = self._check(X), self.structure_.node(concept)
         lacking = self._lacking(data, cells=False)
@@ -183,13 +324,24 @@ class TopicEstimator(TopicFit):
         covariates: Mapping[str, Any] | pd.DataFrame | None = None,
         given: Any = None,
     ) -> dict[str, Array]:
-        """New rows from the fitted model, each as long as a training row was on average.
+        """Draw new rows from the fitted model, or draw what some rows lack.
 
-        `covariates` has their values for these rows, or one scalar for all. Any that it lacks has
-        its training mean.
+        Args:
+            n_rows: The number of new rows. Each is as long as a training row was on average.
+            random_state: The seed. The default is the estimator's.
+            covariates: For each covariate, its values for the new rows or one value for all. Any
+                that is left out has its training mean.
+            given: An `X` to complete, in place of `n_rows` and `covariates`.
 
-        `given` is an `X` to complete. The result then has each modality that some row of it
-        lacks, drawn from that row's posterior, beside the values that are known.
+        Returns:
+            A dict of arrays by modality. With `given`, it has each modality that some row lacks, in
+            which the known values are kept and the others are drawn from the row's posterior.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> X = {"image": [[9, 0], [8, 1], [0, 9], [1, 8]], "word": [[3, 0]] * 2 + [[0, 3]] * 2}
+        >>> fit = DeepMMLDA(2, random_state=0).fit(X)
+        >>> fit.sample(2)["word"].sum(1).tolist(), list(fit.sample(given={"image": [[7, 0]]}))
+        ([3.0, 3.0], ['word'])
         """
         self._check_fitted()
         engine, lengths = self.modules_, self.row_lengths_
@@ -219,15 +371,35 @@ class TopicEstimator(TopicFit):
 
     @reads_fit
     def summary(self, n_top: int = 5) -> pd.DataFrame:
-        """One row for each category and modality: the category's size and its top features."""
+        """Describe each category by its size and its `n_top` leading features.
+
+        Returns:
+            A DataFrame indexed by concept, category and modality. It has the columns "rows" and
+            "top_features", and "label" if the fit was given labels.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> DeepMMLDA(2, random_state=0).fit([[9, 0], [0, 9]]).summary(1)["rows"].tolist()
+        [1, 1]
+        """
         self._check_fitted()
         return summarize(self, n_top)
 
     @reads_fit
     def build(self, X: Any) -> tuple[Program, Program, Batch]:
-        """A Pyro model, its guide, and `X` as the dense batch that both are called with.
+        """Hand the model over to stock Pyro.
 
-        They are copies of the fit or, before one, new ones at the start that `X` gives.
+        Args:
+            X: The rows. An estimator that is not yet fitted also takes its start from them.
+
+        Returns:
+            A Pyro model, its guide, and `X` as the dense batch that both are called with. They are
+            copies, so training them leaves the estimator as it was.
+
+        >>> import pyro
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> model, guide, batch = DeepMMLDA(2).build([[9, 0], [0, 9]])
+        >>> pyro.poutine.trace(model).get_trace(batch).nodes["theta_concept"]["value"].shape
+        torch.Size([2, 2])
         """
         source = self
         if not hasattr(self, "modules_"):
@@ -248,11 +420,25 @@ class TopicEstimator(TopicFit):
         n_draws: int | None = None,
         max_bytes: int = MAX_BYTES,
     ) -> Any:
-        """The posterior for `X`, or for some `rows` of it, with at most `n_draws` in a chain.
+        """Export draws from the posterior, for ArviZ.
 
-        By default it has every group that is valid and has room within `max_bytes`, and its
-        attributes say what was left out and why. What is asked for by name is given or refused.
-        It has a log_likelihood only where `az.loo` may be used on it.
+        Args:
+            X: The rows whose proportions are drawn.
+            groups: The ArviZ groups, which are given or refused. The default is every group that is
+                valid and has room. There is a log_likelihood only where `az.loo` is valid.
+            rows: Positions, a slice or a mask that selects some rows of `X`.
+            n_draws: The most draws in a chain. By default there are fewer if room is short.
+            max_bytes: The largest size of the result.
+
+        Returns:
+            An `InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1. Its `attrs` say
+            what was left out, and why.
+
+        >>> from pyro_mmlda import DeepMMLDA
+        >>> X = [[9, 0], [8, 1], [0, 9], [1, 8]]
+        >>> draws = DeepMMLDA(2, random_state=0).fit(X).to_arviz(X, groups=["posterior"], n_draws=5)
+        >>> draws.posterior["theta_concept"].shape  # chains, draws, rows, categories
+        (1, 5, 4, 2)
         """
         source = self._batcher(self._check(X))
         n_draws = None if n_draws is None else positive_integer("n_draws", n_draws)
@@ -271,10 +457,24 @@ class TopicEstimator(TopicFit):
         groups: Iterable[str] | None = None,
         max_bytes: int = MAX_BYTES,
     ) -> Any:
-        """Run NUTS over the latent sites, starting from this fit. Returns as `to_arviz` does.
+        """Run NUTS over the latent sites, starting from this fit.
 
-        With `shared`, it samples the decoders, links and effects too, from `X` and their priors
-        alone. By default it does so for a Gibbs fit, and holds those of an SVI fit fixed.
+        Args:
+            X: The rows. NUTS suits tens of them, or hundreds with patience.
+            sampling: The number and the lengths of the chains.
+            shared: Whether to sample the decoders, links and effects too, from `X` and their priors
+                alone. By default it does so for a Gibbs fit, and not for an SVI fit.
+            groups: As in `to_arviz`.
+            max_bytes: As in `to_arviz`.
+
+        Returns:
+            The draws, in the form that `to_arviz` gives.
+
+        >>> from pyro_mmlda import DeepMMLDA, Sampling
+        >>> X = [[9, 0], [8, 1], [0, 9], [1, 8]]
+        >>> fit = DeepMMLDA(2, random_state=0).fit(X)
+        >>> fit.nuts(X, Sampling(chains=1, warmup=2, draws=3)).posterior["theta_concept"].shape
+        (1, 3, 4, 2)
         """
         source = self._batcher(self._check(X))
         sampling.check_for_nuts()
@@ -302,6 +502,14 @@ class TopicEstimator(TopicFit):
         self._check_fitted()
         return {c: _normalised(x.numpy(force=True)) for c, x in self.modules_.links().items()}
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.positive_only = self.likelihoods is None
+        return tags
+
+    def _proportions(self, data: MultimodalData, node: str) -> Array:
+        return _normalised(self._join(data, lambda batch: self.modules_.proportions(batch)[node]))
+
     def _lacking(self, data: MultimodalData, cells: bool) -> list[str]:
         """The modalities that some row lacks: wholly or, with `cells`, in part too."""
         whole = {name for name, seen in data.observed.items() if seen.all()}
@@ -325,8 +533,35 @@ class TopicEstimator(TopicFit):
         return _normalised(values) if is_tokens else values.astype(float)
 
 
-def _node_of_size(structure: Structure, size: int) -> str:
-    fitting = [node for node, own in structure.sizes.items() if own == size]
+def _column_names(structure: Structure, node: str) -> Array:
+    return numbered("topic" if node == TOPICS else node, structure.sizes[node])
+
+
+def _read_proportions(theta: Any, structure: Structure, concept: Any) -> tuple[str, Array]:
+    """Their node and values. A frame may hold the categories' names or numbers in any order."""
+    named: list[str] = []
+    if isinstance(theta, pd.Series):
+        theta = theta.to_frame().T
+    if isinstance(theta, pd.DataFrame):
+        theta = theta.rename(columns=str)
+        named = [n for n in structure.sizes if set(_column_names(structure, n)) == set(theta)]
+        numbers = [str(number) for number in range(theta.shape[1])]
+        order = list(_column_names(structure, named[0])) if named else numbers
+        if set(order) == set(theta):
+            theta = theta[order]
+    given = np.array(theta, dtype=np.float32, ndmin=2)
+    if concept is ...:
+        return _node_of_size(structure, named or structure.sizes, given.shape[1]), given
+    if named and structure.node(concept) not in named:
+        raise ValueError(
+            f"theta has the columns of another level, such as {theta.columns[0]!r}, than "
+            f"concept={concept!r}. Pass the `concept` that `transform` had."
+        )
+    return structure.node(concept), given
+
+
+def _node_of_size(structure: Structure, nodes: Iterable[str], size: int) -> str:
+    fitting = [node for node in nodes if structure.sizes[node] == size]
     if len(fitting) > 1:
         meanings = " or ".join(
             "topics (concept=None)" if node == TOPICS else f"categories (concept={node!r})"
@@ -336,17 +571,6 @@ def _node_of_size(structure: Structure, size: int) -> str:
             f"{size} proportions could be {meanings}. Pass the `concept` that `transform` had."
         )
     return fitting[0] if fitting else structure.top
-
-
-def _in_category_order(theta: Any) -> Array:
-    """A frame whose labels are the categories' numbers may hold them in any order."""
-    if isinstance(theta, pd.Series):
-        theta = theta.to_frame().T
-    if isinstance(theta, pd.DataFrame):
-        numbers = [str(number) for number in range(theta.shape[1])]
-        if set(map(str, theta.columns)) == set(numbers):
-            theta = theta.rename(columns=str)[numbers]
-    return np.array(theta, dtype=np.float32, ndmin=2)
 
 
 def _normalised(rows: Array) -> Array:

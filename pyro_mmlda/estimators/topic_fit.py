@@ -78,6 +78,7 @@ class TopicFit(Estimator):
 
     @property
     def n_categories_(self) -> dict[str, int]:
+        """For each concept, its number of categories."""
         return dict(self.structure_.n_categories)
 
     @property
