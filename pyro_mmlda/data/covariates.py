@@ -19,10 +19,21 @@ _NUMBERS = "integer", "floating", "mixed-integer-float", "decimal", "boolean", "
 
 @dataclass(frozen=True)
 class Covariates:
-    """The entries of `X` that are covariates and not modalities.
+    """Names the entries of `X` that are covariates, and says what each does.
 
-    Those in `prevalence` shift the top level's logits. Those in `content[modality]` shift that
-    modality's features, as a batch effect does. Those in `extra` are only there for a variant.
+    A covariate is something known of each row that is not itself modelled. It may hold numbers or
+    categories, in one column or in a DataFrame.
+
+    Args:
+        prevalence: Those that make a topic commoner or rarer, by shifting the top level's logits.
+        content: For each of some modalities, those that shift its features, as a batch effect does.
+        extra: Those that have no effect, but that a variant may read.
+
+    >>> from pyro_mmlda import DeepMMLDA
+    >>> X = {"words": [[9, 0], [8, 1], [0, 9], [1, 8]], "site": ["a", "b", "a", "b"]}
+    >>> lda = DeepMMLDA(2, covariates=Covariates(content={"words": ["site"]}), random_state=0)
+    >>> lda.fit(X).effects_["site", "words"].shape  # sites, words
+    (2, 2)
     """
 
     prevalence: Sequence[str] = ()

@@ -20,11 +20,18 @@ FLAT_CONCEPT = "concept"
 class Concept(BaseEstimator):
     """One set of categories, which explains some modalities, some other concepts, or both.
 
-    `RSBMMLDA` also takes "auto" for their number. With `kind="classes"` each row is of one
-    category, and with "parts" it mixes several, as texts do topics. By default the data decides.
+    Args:
+        n_categories: Their number. `RSBMMLDA` also takes "auto", and then finds it.
+        modalities: The names of the entries of `X` that it explains.
+        children: The names of the concepts that it explains.
+        kind: With "classes" each row is of one category. With "parts" a row mixes several, as a
+            text mixes topics. With "auto" the data decides.
 
-    >>> Concept(12, ["speech"], children=["object", "motion"]).n_categories
-    12
+    >>> concepts = {
+    ...     "object": Concept(25, ["image"]),
+    ...     "motion": Concept(17, ["angles"], kind="classes"),
+    ...     "action": Concept(12, ["speech"], children=["object", "motion"]),
+    ... }
     """
 
     def __init__(

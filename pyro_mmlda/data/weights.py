@@ -21,7 +21,17 @@ _STEEPNESS = 4
 
 @dataclass(frozen=True)
 class TokensPerRow:
-    """Weights that rescale every row of a modality to one length, as Serket's users do."""
+    """Weights that rescale every row of a modality to one length, as Serket's users do.
+
+    Args:
+        lengths: For each of some modalities of counts, the total that its rows are to have. The
+            other modalities get automatic weights.
+
+    >>> from pyro_mmlda import DeepMMLDA
+    >>> lda = DeepMMLDA(2, weights=TokensPerRow({"image": 100}))
+    >>> lda.fit({"image": [[400, 0], [0, 400]]}).weights_
+    {'image': 0.25}
+    """
 
     lengths: Mapping[str, float]
 

@@ -23,9 +23,18 @@ def make_places(
     *,
     random_state: int = 0,
 ) -> Dataset:
-    """Nine places on a grid or a ring, or four rooms beside a long, slanted corridor.
+    """Simulate positions on a floor, around some places.
 
-    The one modality, "position", needs `likelihoods="gaussian"`.
+    Args:
+        layout: Nine places on a "grid" or a "ring", or four rooms beside a slanted "corridor".
+        n_rows: The number of positions.
+        random_state: The seed.
+
+    Returns:
+        A `Dataset` whose one modality, "position", needs `likelihoods="gaussian"`.
+
+    >>> make_places("ring", 90).X["position"].shape
+    (90, 2)
     """
     check_name("layout", layout, _CENTRES)
     rng, centres = np.random.default_rng(random_state), _CENTRES[layout]

@@ -22,11 +22,25 @@ def make_planted(
     n_features: int = 60,
     random_state: int = 0,
 ) -> Dataset:
-    """Rows that each have one topic, and in each concept one category and one modality.
+    """Simulate rows that each have one topic and, in each concept, one category.
 
-    A topic has a usual category in each concept, and any two topics differ in at least two. With
-    chance `noise` a row's category is random instead, so 1 makes the concepts independent.
-    Concept "c0" has the modality "m0", and so on.
+    A topic has a usual category in each concept, and any two topics differ in at least two.
+
+    Args:
+        n_rows: The number of rows.
+        n_topics: The number of topics.
+        n_categories: The number of categories in each concept.
+        n_concepts: The number of concepts.
+        noise: The chance that a row's category is random. 1 makes the concepts independent.
+        n_tokens: The total of each row in each modality.
+        n_features: The number of columns of each modality.
+        random_state: The seed.
+
+    Returns:
+        A `Dataset` of counts, in which concept "c0" has the modality "m0", and so on.
+
+    >>> list(make_planted(30, n_topics=3, n_categories=4).X)
+    ['m0', 'm1', 'm2']
     """
     rng = np.random.default_rng(random_state)
     codes = _usual_categories(n_topics, n_categories, n_concepts, rng)
@@ -52,10 +66,25 @@ def make_tree(
     n_features: int = 60,
     random_state: int = 0,
 ) -> Dataset:
-    """A tree of concepts, with `sizes` categories at each level from the top, each with a modality.
+    """Simulate a tree of concepts, each of which has one modality.
 
-    Each category has a usual one in every child, which a row leaves with chance `noise`. The top
-    concept is "c", its children are "c0", "c1", ..., theirs are "c0.0", ..., and so for "m".
+    Each category has a usual category in every child concept.
+
+    Args:
+        n_rows: The number of rows.
+        sizes: The number of categories at each level, from the top.
+        n_children: The number of children of each concept above the lowest level.
+        noise: The chance that a row's category in a child is random.
+        n_tokens: The total of each row in each modality.
+        n_features: The number of columns of each modality.
+        random_state: The seed.
+
+    Returns:
+        A `Dataset` of counts. The top concept is "c", its children are "c0", "c1" and so on, and
+        theirs begin with "c0.0". The modalities have "m" in place of "c".
+
+    >>> make_tree(30, sizes=[3, 4]).concepts["c"].children
+    ['c0', 'c1', 'c2']
     """
     rng = np.random.default_rng(random_state)
     X, concepts, labels = {}, {}, {}

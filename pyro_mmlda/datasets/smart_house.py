@@ -52,10 +52,20 @@ HEARD_SHARE = 0.6
 def make_smart_house(n_scenes: int = 446, *, inputs: int = 9, random_state: int = 0) -> Dataset:
     """Simulate labelled scenes of people handling objects.
 
-    With `inputs=9` there are four concepts: object (25 categories), motion (17), place (5) and
-    person (3). `inputs=4` keeps the first two. The 17 activities are the topics, and any two of
-    them differ in both motion and object. Each seed builds another house, so take training and
-    test rows from one call.
+    The 17 activities are the topics, and any two of them differ in both motion and object.
+
+    Args:
+        n_scenes: The number of rows.
+        inputs: The number of modalities. 9 gives four concepts: object (25 categories), motion
+            (17), place (5) and person (3). 4 keeps the first two.
+        random_state: The seed. Each builds another house, so take training and test rows from one
+            call.
+
+    Returns:
+        A `Dataset` of counts.
+
+    >>> list(make_smart_house(20, inputs=4).X)
+    ['image', 'object_word', 'angles', 'motion_word']
     """
     if inputs not in (4, 9):
         raise ValueError(f"inputs must be 4 or 9, not {inputs!r}.")

@@ -19,15 +19,25 @@ LEAST_TOTAL_GAIN = 8.0
 
 @dataclass(frozen=True)
 class Growth:
-    """How `RSBMMLDA` grows."""
+    """How `RSBMMLDA` searches for the numbers of topics and categories.
+
+    Args:
+        rule: When to accept a further topic. "evidence" does if the marginal likelihood rises, and
+            "elbo" follows eq. 7 of the paper.
+        gamma: The least relative gain that "elbo" accepts.
+        max_topics: The most topics. Reaching it warns.
+        max_categories: The most categories of an "auto" concept. Reaching it warns.
+        patience: How many proposals in a row may fail before the search ends.
+
+    >>> from pyro_mmlda import RSBMMLDA
+    >>> rsb = RSBMMLDA("auto", growth=Growth(max_categories=20))
+    """
 
     rule: Literal["evidence", "elbo"] = "evidence"
-    """For topics. "elbo" is eq. 7 of the paper, with the threshold `gamma`."""
     gamma: float = 0.05
     max_topics: int = 100
     max_categories: int = 100
     patience: int = 4
-    """How many proposals in a row may fail before growth ends."""
 
     def check(self, automatic: list[str]) -> None:
         """`automatic` are the nodes that are to grow."""

@@ -14,10 +14,21 @@ from pyro_mmlda.runtime.isolation import numpy_generator
 
 
 class GibbsKernel(MCMCKernel):
-    """For `pyro.infer.MCMC(kernel, num_samples, transforms={}).run(batch)`.
+    """The Gibbs sampler as a kernel for `pyro.infer.MCMC`, which must be given `transforms={}`.
 
-    A chain begins at `model.estimates`, of which the share `dispersion` is replaced by noise. Each
-    sample takes `thinning` sweeps. The result does not depend on `n_threads`.
+    Args:
+        model: The model that `GibbsMMLDA.build` gives. A chain begins at its `estimates`.
+        thinning: The number of sweeps that each sample takes.
+        dispersion: The share of those first values that is replaced by noise, from 0 to 1.
+        n_threads: The number of threads, which is PyTorch's by default and changes no result.
+
+    >>> from pyro.infer import MCMC
+    >>> from pyro_mmlda import GibbsMMLDA
+    >>> model, _, batch = GibbsMMLDA(2).build({"words": [[9, 0, 1], [0, 9, 1]]})
+    >>> mcmc = MCMC(GibbsKernel(model), num_samples=5, transforms={}, disable_progbar=True)
+    >>> mcmc.run(batch)
+    >>> mcmc.get_samples()["phi_words"].shape
+    torch.Size([5, 2, 3])
     """
 
     def __init__(

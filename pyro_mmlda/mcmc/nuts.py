@@ -26,7 +26,27 @@ def run_nuts(
     sampling: Sampling = Sampling(),
     starts: Sequence[Mapping[str, Tensor]] = ({},),
 ) -> Draws:
-    """Run the chains one after another. They take `starts` in turn; other sites start at random."""
+    """Run NUTS on a Pyro model of your own, one chain after another.
+
+    Args:
+        model: A Pyro model that is called with a batch.
+        batch: The data, as `as_batch` gives it.
+        sampling: The number and the lengths of the chains.
+        starts: Dicts of first values by site, which the chains take in turn. Any other site starts
+            at random.
+
+    Returns:
+        The draws, for `to_arviz`. Their `latents` are (chains, draws, ...) tensors by site.
+
+    >>> import pyro
+    >>> from pyro.distributions import Normal
+    >>> from pyro_mmlda import as_batch
+    >>> def model(batch):
+    ...     mean = pyro.sample("mean", Normal(0.0, 1.0))
+    ...     pyro.sample("x", Normal(mean, 1.0), obs=batch.dense("x"))
+    >>> run_nuts(model, as_batch([[0.5]]), Sampling(warmup=2, draws=3)).latents["mean"].shape
+    torch.Size([2, 3])
+    """
     sampling.check_for_nuts()
     warmup, n_draws, thinning = sampling.lengths
     n_kept = n_draws * thinning

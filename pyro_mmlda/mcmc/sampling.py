@@ -32,8 +32,19 @@ class Lengths(NamedTuple):
 class Sampling:
     """How to run Gibbs sampling or NUTS. Each chain takes `warmup + draws * thinning` steps.
 
-    If none of those three is given, Gibbs sampling runs until it has converged. Otherwise, and
-    for NUTS, the ones that are left out are 100, 100 and 1.
+    If none of those three is given, Gibbs sampling runs until it has converged. Otherwise, and for
+    NUTS, the ones that are left out are 100, 100 and 1.
+
+    Args:
+        chains: The number of chains, which run one after another.
+        warmup: The steps that each chain discards at first.
+        draws: The draws that each chain keeps.
+        thinning: The steps from one kept draw to the next.
+        threads: The threads of Gibbs sampling. None takes PyTorch's number.
+        progress: Whether to show a progress bar. None shows it in terminals and notebooks.
+
+    >>> Sampling(chains=4, warmup=500, draws=200, thinning=10).lengths.n_steps
+    2500
     """
 
     chains: int = 2
@@ -41,9 +52,7 @@ class Sampling:
     draws: int | None = None
     thinning: int | None = None
     threads: int | None = None
-    """For Gibbs sampling. None takes PyTorch's number."""
     progress: bool | None = None
-    """Whether to show a progress bar. None shows it in terminals and notebooks."""
 
     @property
     def is_automatic(self) -> bool:

@@ -14,13 +14,20 @@ from pyro_mmlda.data.structure import Structure
 class Priors:
     """Concentrations of symmetric Dirichlet priors. Smaller values give sharper proportions.
 
-    `alpha` is for a row's proportions at the top level, `alpha_c` for a concept's categories under
-    one of its parent's, and `beta` for a category's features. `alpha_c` may be a dict by concept
-    and `beta` a dict by modality. Whatever is None or left out takes the model's default.
+    Whatever is None takes the model's default, and a fit's `priors_` has the values in use.
 
-    Under SVI, `anchor` adds that share of the start's clusters to the prior of each category's
-    features. By default it follows from each concept's kind. Stating it frees the guide, and gives
-    classes unless a concept states its kind.
+    Args:
+        alpha: For a row's proportions at the top level.
+        alpha_c: For a concept's categories under one of its parent's. It may be a dict by concept.
+        beta: For a category's features. It may be a dict by modality.
+        anchor: Under SVI, the share of the start's clusters that is added to the prior of each
+            category's features. By default it follows from each concept's kind. Stating it lets
+            training move rows between categories, and gives classes unless a concept states its
+            kind.
+
+    >>> from pyro_mmlda import DeepMMLDA
+    >>> DeepMMLDA(2, priors=Priors(beta=0.5)).fit({"words": [[9, 0], [0, 9]]}).priors_.beta
+    {'words': 0.5}
     """
 
     alpha: float | None = None

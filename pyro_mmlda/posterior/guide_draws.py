@@ -24,7 +24,26 @@ _PARETO_DRAWS = 400
 @in_turn()
 @torch.no_grad()
 def draw_from_guide(model: Program, guide: Program, batch: Batch, n_draws: int = 200) -> Draws:
-    """One "chain" of independent draws, so that nothing can pass for a sign of convergence."""
+    """Draw the latents of a Pyro model of your own from its guide.
+
+    Args:
+        model: A Pyro model that is called with a batch.
+        guide: Its guide, usually after `fit_svi`.
+        batch: The data, as `as_batch` gives it.
+        n_draws: The number of independent draws.
+
+    Returns:
+        The draws, for `to_arviz`. Their `latents` are (1, draws, ...) tensors by site. They make
+        only one "chain", so that nothing can pass for a sign of convergence.
+
+    >>> import pyro
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> from pyro_mmlda import as_batch
+    >>> def model(batch):
+    ...     pyro.sample("mean", pyro.distributions.Normal(0.0, 1.0))
+    >>> draw_from_guide(model, AutoNormal(model), as_batch([[0.5]]), 5).latents["mean"].shape
+    torch.Size([1, 5])
+    """
     draws = []
     for _ in range(n_draws):
         found, _ = trace_sites(model, guide, batch)

@@ -30,10 +30,32 @@ def fit_svi(
     validation: Any = None,
     device: str | torch.device = "cpu",
 ) -> pd.DataFrame:
-    """Train, in place, a model and a guide that take a dense `Batch`. Returns the history.
+    """Train a Pyro model and a guide of your own, in place.
 
-    As with stock Pyro, this uses the global generator and parameter store, and leaves it to the
-    caller to put the parameters on `device` and, under `torchrun`, to seed every process alike.
+    As with stock Pyro, this uses the global generator and parameter store. Under `torchrun`, seed
+    every process alike.
+
+    Args:
+        model: A Pyro model that is called with a dense batch. Name its plate over rows "rows".
+        guide: Its guide, whose sites must be reparameterisable.
+        X: The data, as for `as_batch`.
+        training: The options of SVI.
+        validation: Further rows, whose loss decides when to stop and which epoch to keep.
+        device: Where to put the batches. Put the parameters there yourself.
+
+    Returns:
+        A DataFrame with the loss in each epoch.
+
+    >>> import pyro
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> def model(batch):
+    ...     mean = pyro.sample("mean", Normal(0.0, 1.0))
+    ...     with pyro.plate("rows", batch.n_total, subsample=batch.rows):
+    ...         pyro.sample("x", Normal(mean, 1.0), obs=batch.dense("x")[:, 0])
+    >>> brief = Training(max_epochs=3, early_stopping=False)
+    >>> len(fit_svi(model, AutoNormal(model), {"x": [[0.5], [1.5]]}, brief))
+    3
     """
     training.check_without_concepts()
     batch_size = training.batch_size or 512
@@ -49,7 +71,19 @@ def fit_svi(
 
 
 def as_batch(X: Any, device: str | torch.device = "cpu") -> Batch:
-    """All of `X` as one dense, unweighted batch."""
+    """Put all of `X` in one dense, unweighted batch, with which to call a Pyro model.
+
+    Args:
+        X: A dict of matrices with a row for each sample. An entry that is one-dimensional, or a
+            frame with text, becomes one of the batch's `covariates`.
+        device: Where to put the tensors.
+
+    Returns:
+        The batch. `dense(name)` gives a modality's values, and `observed[name]` its rows' mask.
+
+    >>> as_batch({"touch": [[1, 0], [2, 5]]}).dense("touch").tolist()
+    [[1.0, 0.0], [2.0, 5.0]]
+    """
     return _batcher(X, device).whole()
 
 
