@@ -84,9 +84,10 @@ def test_predict_repeats_the_fit_and_overwrites_only_when_asked(folder):
     assert Path("new.csv").read_bytes() == Path("results/assignments.csv").read_bytes()
 
 
-def test_predict_from_one_modality_that_lacks_its_last_feature(folder, capsys):
-    Path("image.ldac").write_text("1 0:9\n1 1:9\n")
-    assert main(["predict", "results/model.safetensors", "image.ldac"]) == 0
+@pytest.mark.parametrize("source", ["image.ldac", "image.svm --zero-based"])
+def test_predict_from_one_modality_that_lacks_its_last_feature(folder, capsys, source):
+    Path(source.split()[0]).write_text("1 0:9\n1 1:9\n")
+    assert main(["predict", "results/model.safetensors", *source.split()]) == 0
     predicted = pd.read_csv(io.StringIO(capsys.readouterr().out))
     assert predicted["'=motion"].equals(pd.read_csv("results/assignments.csv")["'=motion"][:2])
 
@@ -135,6 +136,7 @@ def test_other_methods_on_a_file_of_several_modalities(tmp_path, monkeypatch, me
         ("fit --out new --concept a 3 other.txt", "", "other.txt: It is empty"),
         ("fit --out new --concept a 3 image.txt --gaussian imag", "", "'imag'"),
         ("fit --out new --concept a 3 image.txt --encoding utf-16", "", "image.txt: .*--encoding"),
+        ("predict results image.npy --no-zero-based", "", "--no-zero-based has no meaning"),
         ("predict results image.txt --overwrite", "", "--overwrite needs --out"),
         ("predict results image.txt --overwrite --out results", "", "results is a folder"),
         ("fit --out new --concept a 3 empty.npy", "", "empty.npy: It holds an empty matrix"),

@@ -1,6 +1,5 @@
 """From the files named on the command line to one data set."""
 
-import mimetypes
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,8 +10,9 @@ import pandas as pd
 from pyro_mmlda import MultimodalData, read_matrix, read_modalities
 from pyro_mmlda.cli.annotations import read_list
 from pyro_mmlda.data.checks import check_name
-from pyro_mmlda.io.readers.formats import COLLECTIONS, Format, format_of
+from pyro_mmlda.io.readers.formats import COLLECTIONS, WITHOUT_WIDTH, Format, format_of
 from pyro_mmlda.io.readers.options import Options
+from pyro_mmlda.io.readers.streams import unpacked_name
 
 _ANNOTATIONS = {
     "encoding": ("vocabulary", "labels", "truth", "covariates"),
@@ -31,6 +31,7 @@ class Inputs:
             decimal=arguments.decimal,
             encoding=arguments.encoding,
             samples=arguments.samples,
+            zero_based=arguments.zero_based,
         )
         self._arguments, self._widths = arguments, widths
         self._vocabularies = {
@@ -108,13 +109,12 @@ class Inputs:
         return self._matrices | renamed
 
     def _read(self, name: str | None, path: Path) -> dict[str, Any]:
-        is_compressed = path.suffix in mimetypes.encodings_map
-        modality = name or (Path(path.stem) if is_compressed else path).stem
+        modality = name or unpacked_name(path.absolute()).stem
         self._formats.add(kind := format_of(path, self._options))
         options = {key: value for key, value in self._options.given.items() if kind.takes(key)}
         if kind not in COLLECTIONS:
             known = len(self._vocabularies.get(modality, ())) or self._widths.get(modality)
-            width = known if kind is Format.LDAC else None
+            width = known if kind in WITHOUT_WIDTH else None
             return {modality: read_matrix(path, n_features=width, **options)}
         matrices = read_modalities(path, **options)
         if len(matrices) == 1 and (name or self._widths.keys().isdisjoint(matrices)):

@@ -13,11 +13,11 @@ from pyro_mmlda.cli.usage import check_usage
 
 # The library's messages ask for keyword arguments. Here they are options.
 _AS_OPTIONS = {
-    r"(header|row_names)=True": r"--\1",
-    r"(header|row_names)=False": r"--no-\1",
+    r"(header|row_names|zero_based)=True": r"--\1",
+    r"(header|row_names|zero_based)=False": r"--no-\1",
     r"(decimal|encoding|samples)=('[^']*')": r"--\1 \2",
     r"likelihoods=\{('[^']*'): 'gaussian'\}": r"--gaussian \1",
-    r"(--(?:no-)?row)_names": r"\1-names",
+    r"(--(?:no-)?(?:row|zero))_": r"\1-",
 }
 
 

@@ -138,6 +138,7 @@ def _reading(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--samples", choices=("rows", "columns"), help="where the files keep their samples"
     )
+    group.add_argument("--zero-based", action=switch, help="whether svmlight features count from 0")
     _repeated(group, "--vocabulary", ("MODALITY", "FILE"), "its features' names, one on each line")
 
 

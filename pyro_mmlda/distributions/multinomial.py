@@ -90,7 +90,18 @@ class FactorisedMultinomial(TorchDistribution):
 
 
 class MixtureMultinomial(FactorisedMultinomial):
-    """`Multinomial(proportions @ components)`, where each component sums to 1."""
+    """`Multinomial(proportions @ components)`, in which each row has its own total.
+
+    Args:
+        proportions: (..., categories) shares, which sum to 1.
+        components: (categories, features) probabilities, which sum to 1 in each category.
+        totals: Each row's number of tokens, for `sample` and `mean`. `log_prob` takes the total
+            from its value, which may be fractional or sparse.
+
+    >>> components = torch.tensor([[1.0, 0.0], [0.5, 0.5]])
+    >>> MixtureMultinomial(torch.tensor([0.5, 0.5]), components, totals=8).mean.tolist()
+    [6.0, 2.0]
+    """
 
     @property
     def probs(self) -> Tensor:

@@ -29,14 +29,30 @@ from pyro_mmlda.models.traces import latent_sites
 
 
 class DeepGuide(nn.Module):
-    """`q(z | x) prod_c q(z_c | z_parent, x_c)`: eq. 4 of Aoki et al., with parents passed down.
+    """Deep-mMLDA's guide, `q(z | x) prod_c q(z_c | z_parent, x_c)`, after eq. 4 of Aoki et al.
 
     Evidence travels up the graph, from modalities to the top. Samples travel down, and at each
-    latent the evidence is multiplied by the model's prior. So a concept with nothing observed
-    below it follows its prior exactly, and one with weak evidence is helped by the others.
+    latent the evidence is multiplied by the model's prior. So a concept with nothing observed below
+    it follows its prior exactly, and one with weak evidence is helped by the others.
 
-    In training mode it sees each modality with probability `1 - hiding`, and loses whole concepts
-    half as often, while the model still scores them (section 3.3).
+    To change it, override `forward` or `evidence`, and name the subclass as an estimator's
+    `guide_class`. The estimator creates it.
+
+    Args:
+        model: The model whose latents it infers.
+        encoders: For each modality, the module that turns a batch into votes for the categories.
+        hiding: The chance that training hides a modality from it, while the model still scores that
+            modality. Whole concepts are hidden half as often (section 3.3).
+
+    >>> from pyro_mmlda import DeepMMLDA
+    >>> class Blindfolded(DeepGuide):
+    ...     def evidence(self, batch):
+    ...         return super().evidence(batch.without("image"))
+    >>> class BlindfoldedMMLDA(DeepMMLDA):
+    ...     guide_class = Blindfolded
+    >>> X = {"image": [[9, 0], [0, 9]], "word": [[3, 0], [0, 3]]}
+    >>> model, guide, batch = BlindfoldedMMLDA(2).build(X)
+    >>> guide(batch)
     """
 
     model: DeepModel

@@ -26,7 +26,27 @@ class DeepModel(TopicModel):
     z_c ~ Normal(theta_p B_c, sigma_c)  theta_c = softmax(z_c)
     x_m ~ likelihood_m(theta_c)
 
-    The topics are added after pre-training. Until then the root concepts are independent.
+    Called with a batch, it returns the proportions by concept. The topics are added after
+    pre-training. Until then the root concepts are independent.
+
+    To change it, override `topic_prior`, `concept_priors`, `child_priors` or `forward`, and name
+    the subclass as an estimator's `model_class`. The estimator creates it.
+
+    Args:
+        structure: The checked tree of concepts.
+        priors: The concentrations in use.
+        likelihoods: Each modality's likelihood.
+
+    >>> from pyro.distributions import StudentT
+    >>> from pyro_mmlda import DeepMMLDA
+    >>> class HeavyTailed(DeepModel):
+    ...     def topic_prior(self):
+    ...         return StudentT(5.0, self.origin.expand(self.topics.n_latents), 1.0).to_event(1)
+    >>> class HeavyTailedMMLDA(DeepMMLDA):
+    ...     model_class = HeavyTailed
+    >>> model, guide, batch = HeavyTailedMMLDA(2).build([[9, 0], [8, 1], [0, 9]])
+    >>> pyro.poutine.trace(model)(batch)["concept"].shape
+    torch.Size([3, 2])
     """
 
     prevalence_effects: PrevalenceEffects | None

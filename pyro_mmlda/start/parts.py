@@ -13,9 +13,9 @@ from pyro_mmlda.start.views import Counts
 
 _DOUBTED_TOKENS = 0.1
 _TOKENS_FOR_EACH = 150
-_LEAST_STEPS, _MOST_STEPS, _WORK = 22, 80, 20_000_000
-_MOMENTUM = 0.85
-"""With it, a step of EM gains about as much as six without."""
+_LEAST_STEPS, _MOST_STEPS, _WORK = 22, 400, 100_000_000
+_ENOUGH_STEPS = 140
+"""Where fewer are affordable, momentum makes up for the rest."""
 _PARTS_WITH_A_FULL_PRIOR = 50
 
 
@@ -58,11 +58,11 @@ class Parts:
             found = replace(found, shares=shares, counts=counts)
         return found
 
-    def beyond(self, last: Self) -> Self:
+    def beyond(self, last: Self, momentum: float) -> Self:
         """Further along the step that has led here, in logarithms so that all stays positive."""
 
         def further(now: Tensor, before: Tensor, floor: float) -> Tensor:
-            return (now + floor).div_(before + floor).log_().mul_(_MOMENTUM).exp_().mul_(now)
+            return (now + floor).div_(before + floor).log_().mul_(momentum).exp_().mul_(now)
 
         shares = further(self.shares, last.shares, 1e-30)
         counts = {name: further(x, last.counts[name], self.beta) for name, x in self.counts.items()}
@@ -82,9 +82,12 @@ def find_parts(views: Mapping[str, Counts], members: Tensor, alpha: float) -> Pa
     alpha = max(Parts.alpha, min(alpha / 2, n_tokens / size / _TOKENS_FOR_EACH))
     work = sum(len(view.x.values) for view in views.values()) * size
     found = ahead = Parts.of(views, members, alpha=alpha, beta=Parts.beta * thinning(size))
-    for _ in range(min(_MOST_STEPS, max(_LEAST_STEPS, _WORK // work))):
+    n_steps = min(_MOST_STEPS, max(_LEAST_STEPS, _WORK // work))
+    for _ in range(n_steps):
         found, last = ahead.improved(views, 1), found
-        ahead = found.beyond(last)
+        ahead = (
+            found.beyond(last, 1 - n_steps / _ENOUGH_STEPS) if n_steps < _ENOUGH_STEPS else found
+        )
     return found
 
 

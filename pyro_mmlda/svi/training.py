@@ -14,28 +14,40 @@ Record: TypeAlias = dict[str, Any]
 
 @dataclass(frozen=True)
 class Training:
-    """How to run SVI. None leaves a choice to the model."""
+    """How to run SVI. Whatever is None is left to the model.
+
+    Args:
+        max_epochs: The most passes over the data. Reaching it before convergence warns.
+        batch_size: The most rows in a step.
+        learning_rate: That of Adam.
+        weight_decay: That of Adam.
+        early_stopping: Whether to wind down once the loss levels off. False runs all `max_epochs`.
+        patience: The steps over which the loss is averaged, rounded up to two or more epochs.
+        tolerance: The least fall of that average, in nats a row, which keeps training going.
+        pretraining_steps: For topic models, the steps in which each concept learns alone.
+        hiding: For topic models, the chance that a modality is hidden from the guide, yet scored.
+        capture: Whether to record the step once and replay it, which speeds up long runs.
+        callbacks: Functions that get every epoch's record. One that returns True stops the fit.
+        progress: Whether to show a progress bar. None shows it in terminals and notebooks.
+
+    >>> from pyro_mmlda import DeepMMLDA
+    >>> brief = Training(max_epochs=3, early_stopping=False)
+    >>> len(DeepMMLDA(2, training=brief).fit([[9, 0], [0, 9]]).history_)
+    3
+    """
 
     max_epochs: int | None = None
     batch_size: int | None = None
     learning_rate: float | None = None
     weight_decay: float | None = None
     early_stopping: bool = True
-    """Whether to wind down once the loss levels off. False runs all of `max_epochs`."""
     patience: int | None = None
-    """The steps, rounded up to two or more epochs, over which the loss is averaged for that."""
     tolerance: float | None = None
-    """The least fall of that average, in nats a row, which keeps training going."""
     pretraining_steps: int | None = None
-    """For topic models: steps in which each concept learns alone, before topics are added."""
     hiding: float | None = None
-    """For topic models: the chance that a row's modality is hidden from the guide, yet scored."""
     capture: bool | None = None
-    """Whether to replay a trace of the step. None does so for built-in models in long runs."""
     callbacks: Sequence[Callable[[Record], bool | None]] = ()
-    """Each is called with every epoch's record. One that returns True stops the fit."""
     progress: bool | None = None
-    """Whether to show a progress bar. None shows it in terminals and notebooks."""
 
     def with_defaults(self, **defaults: Any) -> "Training":
         """Fill in the choices that were left open."""

@@ -64,7 +64,7 @@ def plot_topic_space(
     if labels is not None:
         labels = one_per_row("labels", labels, "X", len(data), data.index)
     rows = np.random.default_rng(random_state).choice(len(data), n_shown, replace=False)
-    theta = fit.transform(data[rows], concept)
+    theta = np.asarray(fit.transform(data[rows], concept))
     names = category_names(fit, fit.structure_.node(concept))
     groups = pd.Categorical.from_codes(theta.argmax(1), names) if labels is None else labels[rows]
     # A generator of its own, or with no seed t-SNE would draw from NumPy's global one.

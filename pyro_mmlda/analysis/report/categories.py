@@ -100,7 +100,7 @@ def _typical_rows(fit: Fit, data: MultimodalData, concept: str | None) -> Iterat
 
     The very purest are often odd: short texts, or cells that lie beyond the rest of their type.
     """
-    theta, structure = fit.transform(data, concept), fit.structure_
+    theta, structure = np.asarray(fit.transform(data, concept)), fit.structure_
     novelty = np.zeros(len(data)) if fit.familiar_ is None else fit.novelty(data, concept)
     node, n_seen = structure.node(concept), np.zeros(len(data), dtype=int)
     for modality, observed in as_fitted(fit, data).observed.items():

@@ -15,7 +15,20 @@ from pyro_mmlda.models.effects import ContentEffects
 
 
 class Likelihood(Part):
-    """Subclass this for a likelihood of your own, with `setup` and `forward`."""
+    """The distribution of a modality's rows, given their proportions of the categories.
+
+    For one of your own, subclass this with `setup` and `forward`, and pass an instance in an
+    estimator's `likelihoods`. It takes no arguments.
+
+    >>> import pyro.distributions as dist
+    >>> from pyro_mmlda import DeepMMLDA
+    >>> class Poisson(Likelihood):
+    ...     def setup(self, start):  # start.means is (categories, features).
+    ...         self.log_rates = torch.nn.Parameter((start.means + 0.1).log())
+    ...     def forward(self, proportions, totals):
+    ...         return dist.Poisson(proportions @ self.log_rates.exp()).to_event(1)
+    >>> model, guide, batch = DeepMMLDA(2, likelihoods={"x": Poisson()}).build([[9, 0], [0, 9]])
+    """
 
     kind: Kind = "counts"
     """"real" allows negative values. Under "tokens" a row of zeros is missing."""
