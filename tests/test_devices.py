@@ -17,6 +17,7 @@ from pyro_mmlda.data.batch import CPU
 from pyro_mmlda.data.epochs import Epochs
 from pyro_mmlda.data.sparse_rows import SparseRows
 from pyro_mmlda.datasets import make_planted
+from pyro_mmlda.estimators.placement import device_for_fit
 from pyro_mmlda.kernels.sparse import row_sums, transposed_matmul
 from pyro_mmlda.posterior.proportions import SharedNoise
 from pyro_mmlda.runtime.isolation import isolated
@@ -148,3 +149,19 @@ def test_dgcca_on_a_gpu_matches_the_cpu():
     X = make_planted(600, 5, 5).X
     scores = [DGCCA(3, device=device, random_state=0).fit(X).score(X) for device in (CPU, GPU)]
     assert scores[1] == pytest.approx(scores[0], abs=0.15)
+
+
+def test_auto_leaves_small_work_on_the_cpu(wide, tmp_path, monkeypatch):
+    def chosen(estimator, X):
+        return device_for_fit(estimator.get_params(deep=False), X)
+
+    fit = DeepMMLDA(3, training=BRIEF).fit(wide.X)
+    fit.save(tmp_path / "model")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert load(tmp_path / "model").device_ == CPU
+    many = sparse.random_array((1000, 1000), density=0.6, format="csr", rng=0)
+    assert chosen(DeepMMLDA(20), many) == chosen(DGCCA(10), wide.X) == "cpu"
+    assert chosen(DeepMMLDA(100), many) == "auto"
+    assert chosen(DeepMMLDA(3, training=Training(2500, early_stopping=False)), wide.X) == "auto"
+    assert chosen(DeepMMLDA(3, encoders={"m0": torch.nn.Linear(150, 4)}), wide.X) == "auto"
+    assert chosen(DeepMMLDA(3, device="cuda:1"), wide.X) == "cuda:1"

@@ -11,6 +11,7 @@ from pyro_mmlda.estimators.cca_estimator import CCAEstimator
 from pyro_mmlda.estimators.topic_fit import TopicFit
 from pyro_mmlda.mcmc import sweeps
 from pyro_mmlda.start import memberships as start
+from pyro_mmlda.svi.capture import CapturedSteps
 from pyro_mmlda.svi.optimiser import Optimiser
 
 
@@ -59,9 +60,12 @@ def test_after_training(press, make, planted):
         assert make(planted.concepts, 3).fit(planted.X).category_sizes_["c0"].sum() == 90
 
 
-@pytest.mark.parametrize("estimator", [DeepMMLDA, DGCCA])
-def test_an_update_is_never_left_half_made(estimator, press, X):
-    steps = press(Optimiser, "step", call=5)
+@pytest.mark.parametrize(
+    ("estimator", "update"),
+    [(DeepMMLDA, (CapturedSteps, "__call__")), (DGCCA, (Optimiser, "step"))],
+)
+def test_an_update_is_never_left_half_made(estimator, update, press, X):
+    steps = press(*update, call=5)
     with pytest.warns(ConvergenceWarning, match="Interrupted at step 5"):
         fit = estimator(2, training=Training(batch_size=40), random_state=0).fit(X)
     assert len(steps) == 5

@@ -10,7 +10,7 @@ import pandas as pd
 from pyro_mmlda import MultimodalData, read_matrix, read_modalities
 from pyro_mmlda.cli.annotations import read_list
 from pyro_mmlda.data.checks import check_name
-from pyro_mmlda.io.readers.formats import COLLECTIONS, WITHOUT_WIDTH, Format, format_of
+from pyro_mmlda.io.readers.formats import COLLECTIONS, Format, format_of
 from pyro_mmlda.io.readers.options import Options
 from pyro_mmlda.io.readers.streams import unpacked_name
 
@@ -114,7 +114,7 @@ class Inputs:
         options = {key: value for key, value in self._options.given.items() if kind.takes(key)}
         if kind not in COLLECTIONS:
             known = len(self._vocabularies.get(modality, ())) or self._widths.get(modality)
-            width = known if kind in WITHOUT_WIDTH else None
+            width = known if kind in (Format.LDAC, Format.SVMLIGHT) else None
             return {modality: read_matrix(path, n_features=width, **options)}
         matrices = read_modalities(path, **options)
         if len(matrices) == 1 and (name or self._widths.keys().isdisjoint(matrices)):

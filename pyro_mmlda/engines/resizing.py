@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from pyro_mmlda.data.batch import Batch
+from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.schema import Schema
 from pyro_mmlda.data.structure import TOPICS, Structure
 from pyro_mmlda.engines.amortized import AmortizedEngine
@@ -35,8 +35,13 @@ _CLASSES_AFTER_ALL = {
 
 
 @torch.no_grad()
-def add_columns(engine: AmortizedEngine, name: str, width: int, tokens: Tensor) -> None:
-    """In place, as if they had always been 0. `tokens` are those behind each category."""
+def add_columns(
+    engine: AmortizedEngine, name: str, width: int, tokens: Tensor, places: Array, share: float = 1
+) -> None:
+    """In place, as if they had always been 0. `tokens` are those behind each category.
+
+    The present columns go to `places`, and each new one has a `share` of the usual prior.
+    """
     model = engine.model
     decoder: Any = model.likelihoods[name]
     encoder = engine.guide.encoders[name]
@@ -46,14 +51,16 @@ def add_columns(engine: AmortizedEngine, name: str, width: int, tokens: Tensor) 
             f"Modality {name!r} has new columns, for which your own code or its covariates of "
             "content have no room. Reserve them as columns of zeros in the first fit."
         )
-    n_new = width - model.structure.widths[name]
-    decoder.add_features(n_new, model.priors.beta[name], tokens)
-    weight = pad(encoder.weight, (0, 0, 0, n_new))
+    old = torch.from_numpy(places).to(model.origin.device)
+    decoder.add_features(width, old, model.priors.beta[name], tokens, share)
+    weight = encoder.weight.new_zeros(width, len(tokens)).index_copy_(0, old, encoder.weight)
     encoder.weight = nn.Parameter(weight) if isinstance(encoder, CountEncoder) else weight
     model.structure = replace(model.structure, widths=model.structure.widths | {name: width})
     engine.guide.invert_decoders()
     if memory := engine.memory:
-        tallies = {node: tally.widened(name, width) for node, tally in memory.tallies.items()}
+        tallies = {
+            node: tally.widened(name, width, places) for node, tally in memory.tallies.items()
+        }
         engine.memory = Memory(tallies, memory.amounts)
 
 

@@ -23,6 +23,7 @@ from pyro_mmlda.engines.absorbing import Absorber
 from pyro_mmlda.engines.amortized import AmortizedEngine
 from pyro_mmlda.engines.base import Problem
 from pyro_mmlda.engines.labelled import fix_trust, holding_labelled
+from pyro_mmlda.engines.narrowing import narrowed, used_columns, widen
 from pyro_mmlda.engines.polishing import polish_parts
 from pyro_mmlda.engines.remembering import blank_memory, first_memory, has_closed_form
 from pyro_mmlda.engines.settings import Settings
@@ -38,6 +39,7 @@ from pyro_mmlda.models.categories import Categories
 from pyro_mmlda.models.deep import DeepModel
 from pyro_mmlda.models.effects import ContentEffects
 from pyro_mmlda.models.likelihoods import (
+    BUILT_IN,
     Gaussian,
     Likelihood,
     LikelihoodsOption,
@@ -87,6 +89,25 @@ class VariationalFitter:
         return engine
 
     def fit(self, problem: Problem) -> tuple[AmortizedEngine, list[Record]]:
+        if not (used := used_columns(problem, self._narrowable(problem))):
+            return self._train(problem)[:2]
+        engine, history, start = self._train(narrowed(problem, used))
+        widen(engine, problem, used, start)
+        return engine, history
+
+    def _narrowable(self, problem: Problem) -> list[str]:
+        """The modalities of plain counts, if nothing of the user's own depends on their width."""
+        schema = problem.rows.schema
+        likelihoods = resolve_likelihoods(self.likelihoods, schema.kinds)
+        is_usual = (self.model_class, self.guide_class) == (DeepModel, DeepGuide)
+        if not is_usual or self.encoders or self.priors.beta is not None:
+            return []
+        if any(type(x) not in BUILT_IN.values() for x in likelihoods.values()):
+            return []
+        shifted = schema.covariates.content
+        return [m for m, x in likelihoods.items() if type(x) is Mixture and not shifted.get(m)]
+
+    def _train(self, problem: Problem) -> tuple[AmortizedEngine, list[Record], Start]:
         sizing, has_topics = self._sizing(), bool(problem.structure.n_topics)
         engine, start = self._start_concepts(problem, sizing)
         training, guide = self.training, engine.guide
@@ -118,7 +139,7 @@ class VariationalFitter:
             engine.facts["fingerprint"] = fingerprint(problem.rows.data)
         if has_closed_form(engine):
             engine.memory, engine.facts["has_memory"] = first_memory(engine, start), True
-        return engine, loop.history
+        return engine, loop.history, start
 
     def blank(
         self, schema: Schema, structure: Structure, priors: Concentrations, facts: dict[str, Any]

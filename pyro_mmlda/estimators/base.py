@@ -22,6 +22,7 @@ from pyro_mmlda.data.sample import check_same_everywhere
 from pyro_mmlda.estimators import storage
 from pyro_mmlda.estimators.checkpoint import CheckpointFile
 from pyro_mmlda.estimators.output import Transformer
+from pyro_mmlda.estimators.placement import device_for_fit
 from pyro_mmlda.runtime import interrupts
 from pyro_mmlda.runtime.isolation import isolated, resolve_device, resolve_seed, without_autocast
 
@@ -89,7 +90,10 @@ class Estimator(Transformer):
         >>> DeepMMLDA(2, random_state=0).fit(X).category_sizes_["concept"].tolist()
         [2, 2]
         """
-        fitted, by_svi = self._blank(), hasattr(self, "training")
+        fitted, by_svi = (
+            self._blank(functools.partial(device_for_fit, X=X)),
+            hasattr(self, "training"),
+        )
         has_seed = isinstance(getattr(self, "random_state", None), Integral)
         if checkpoint is not None and not (by_svi and has_seed):
             raise ValueError("A checkpoint needs a fit by SVI, and an integer random_state.")
@@ -163,7 +167,7 @@ class Estimator(Transformer):
         if not hasattr(self, "modules_"):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
 
-    def _blank(self) -> Self:
+    def _blank(self, place: Callable[[Mapping[str, Any]], Any] | None = None) -> Self:
         """An unfitted twin, with its seed and device chosen."""
         for name, parameter in inspect.signature(type(self)).parameters.items():
             group, given = type(parameter.default), getattr(self, name)
@@ -176,7 +180,8 @@ class Estimator(Transformer):
         blank.__dict__ = {name: v for name, v in vars(self).items() if not name.endswith("_")}
         blank.fitted_parameters_ = self.get_params(deep=False)
         blank.seed_ = resolve_seed(getattr(self, "random_state", 0))
-        blank.device_ = resolve_device(getattr(self, "device", "cpu"))
+        stated = getattr(self, "device", "cpu")
+        blank.device_ = resolve_device(place(blank.fitted_parameters_) if place else stated)
         return blank
 
     def _join_processes(self, has_seed: bool) -> None:

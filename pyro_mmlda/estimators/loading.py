@@ -13,6 +13,7 @@ from pyro_mmlda.estimators.base import Estimator
 from pyro_mmlda.estimators.dgcca import DCCA, DGCCA
 from pyro_mmlda.estimators.gcca import GCCA
 from pyro_mmlda.estimators.mmlda import RSBMMLDA, DeepMMLDA, GibbsMMLDA
+from pyro_mmlda.estimators.placement import device_for_saved
 from pyro_mmlda.io.archive import refusing_damage
 from pyro_mmlda.runtime.isolation import resolve_device
 
@@ -59,7 +60,8 @@ def load(
         parameters["random_state"] = None
     if "device" in parameters:
         parameters["device"] = device or getattr(into, "device", "auto")
-        resolve_device(parameters["device"])
+        if parameters["device"] != "auto":
+            resolve_device(parameters["device"])
     elif str(device) not in ("None", "auto", "cpu"):
         raise ValueError(f"{path} holds a {name}, which runs on the CPU alone. Leave device out.")
     code = [key for key, value in parameters.items() if _holds_code(value)]
@@ -72,7 +74,8 @@ def load(
         raise ValueError(f"{path} holds a {name}, but `into` is a {type(into).__name__}.")
     parameters |= {key: _with_code(parameters[key], getattr(into, key)) for key in code}
     with refusing_damage(path, "model"):
-        loaded = (_ESTIMATORS[name] if into is None else type(into))(**parameters)._blank()
+        loaded = (_ESTIMATORS[name] if into is None else type(into))(**parameters)
+        loaded = loaded._blank(lambda given: device_for_saved(given, tensors.values()))
         for fact in loaded._facts:
             setattr(loaded, fact, description["facts"][fact])
     # With `into`, an error here is more likely in the user's own code than in the file.

@@ -33,7 +33,8 @@ def admit_columns(fit: "DeepMMLDA", given: MultimodalData) -> None:
     for name in (name for name in schema.kinds if schema.width(name) > fit.schema_.width(name)):
         rows, length = fit._rows_behind(name)
         tokens = engine.memory.amounts[name] if engine.memory else rows * length
-        add_columns(engine, name, schema.width(name), torch.from_numpy(tokens))
+        places = np.arange(fit.schema_.width(name))
+        add_columns(engine, name, schema.width(name), torch.from_numpy(tokens), places)
     fit.schema_ = engine.schema = schema
     fit._hold(engine)
 

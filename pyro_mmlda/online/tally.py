@@ -113,15 +113,22 @@ class Tally:
         tally = tally.accustomed(rows, excess, weights)
         return replace(tally, drift=replace(tally, drift=drift).drifted(rows, members))
 
-    def widened(self, modality: str, width: int) -> "Tally":
-        """With further columns of counts, if it has that modality."""
+    def widened(self, modality: str, width: int, places: Array) -> "Tally":
+        """With further columns of counts around the present ones' `places`, if it has any."""
         if modality not in self.moments:
             return self
-        moments = {modality: self.moments[modality].padded(len(self), width)}
-        directions = self.drift.directions
-        directions = directions | {modality: padded(directions[modality], width)}
-        drift = replace(self.drift, directions=directions)
-        return replace(self, moments=self.moments | moments, drift=drift)
+
+        def spread(by_feature: Array) -> Array:
+            wider = np.zeros((*by_feature.shape[:-1], width))
+            wider[..., places] = by_feature
+            return wider
+
+        old, directions = self.moments[modality], self.drift.directions
+        wide = Moments(old.sizes, old.tokens, *map(spread, (old.means, old.scatters, old.presence)))
+        drift = replace(
+            self.drift, directions=directions | {modality: spread(directions[modality])}
+        )
+        return replace(self, moments=self.moments | {modality: wide}, drift=drift)
 
     def extended(self, blank: "Tally") -> "Tally":
         """With the further modalities that a blank tally has after these."""

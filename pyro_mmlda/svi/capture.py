@@ -19,15 +19,17 @@ _FEW_BATCHES = 4
 _MOST_CAPTURES = 16
 """Batches in any further shapes take ordinary steps, since each capture holds memory."""
 _STEPS_THAT_REPAY = 12
-_LARGEST_ON_A_CPU = 2_000_000
-"""Parameters and entries of a step. Beyond them, Python's share of the time is small."""
+_MOST_ROWS, _MOST_WORK, _MOST_WORK_EACH = 2048, 10_000_000, 2_000_000
+"""On a CPU; the last is for each modality. Python has a small share in a larger step, and a
+recording holds all of its intermediate results."""
 
 
 def repays_capture(epochs: Epochs, most_steps: int, work: int) -> bool:
     """Whether a run of steps, each with so many parameters and entries, is quicker captured."""
     is_long = most_steps >= _STEPS_THAT_REPAY * min(len(epochs), _FEW_BATCHES)
     if epochs.batcher.device == CPU:
-        return is_long and work <= _LARGEST_ON_A_CPU
+        most = min(_MOST_WORK, _MOST_WORK_EACH * len(epochs.batcher.schema.kinds))
+        return is_long and work <= most and len(epochs.batcher) <= _MOST_ROWS * len(epochs)
     return is_long and epochs.batcher.device.type == "cuda"
 
 

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 
 import pyro.distributions as dist
-import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from pyro_mmlda.data.batch import Values
 from pyro_mmlda.data.schema import Kind
@@ -59,12 +57,15 @@ class _Multinomial(BuiltIn):
     def curvature(self, row: FactorisedMultinomial, x: Values) -> Tensor:
         return row.curvature(x)
 
-    def add_features(self, n_new: int, beta: float, tokens: Tensor) -> None:
-        """As if they had been 0 among each category's `tokens` so far."""
-        logits = self.logits.detach()
-        unseen = (beta / (tokens.to(logits) + beta * logits.shape[1])).log() + logits.logsumexp(1)
-        self.logits = nn.Parameter(torch.cat([logits, unseen[:, None].expand(-1, n_new)], 1))
-        self.concentration = pad(self.concentration, (0, n_new), value=beta)
+    def add_features(
+        self, width: int, places: Tensor, beta: float, tokens: Tensor, share: float
+    ) -> None:
+        """Around the old ones' `places`, as if they had been 0 in each category's `tokens`."""
+        logits, prior = self.logits.detach(), share * beta
+        unseen = (prior / (tokens.to(logits) + beta * logits.shape[1])).log() + logits.logsumexp(1)
+        self.logits = nn.Parameter(unseen[:, None].repeat(1, width).index_copy_(1, places, logits))
+        wider = logits.new_full(self.logits.shape, prior)
+        self.concentration = wider.index_copy_(1, places, self.concentration)
 
     def remember(self, rows: Tensor, length: float) -> None:
         self.concentration = (rows[:, None] * length + 1) * self.logits.detach().softmax(-1)

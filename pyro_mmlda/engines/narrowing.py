@@ -1,0 +1,77 @@
+"""Fitting without the columns that no row uses, so that the cost follows the non-zeros."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from pyro_mmlda.data import processes
+from pyro_mmlda.data.batch import Batcher
+from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.data.slices import even_slices
+from pyro_mmlda.engines.amortized import AmortizedEngine
+from pyro_mmlda.engines.base import Problem
+from pyro_mmlda.engines.resizing import add_columns
+from pyro_mmlda.start.memberships import Start
+
+_LEAST_UNUSED = 2000
+_BLOCK_ROWS = 10_000
+
+
+def used_columns(problem: Problem, modalities: Iterable[str]) -> dict[str, Array]:
+    """For those of the modalities whose columns are mostly unused."""
+    found = {}
+    for name in modalities:
+        if (width := problem.structure.widths[name]) < _LEAST_UNUSED:
+            continue
+        is_used = _are_used(problem.rows, name)
+        if problem.validation is not None and name in problem.validation.data.matrices:
+            is_used |= _are_used(problem.validation, name)
+        if width - is_used.sum() >= max(_LEAST_UNUSED, width / 2):
+            found[name] = np.flatnonzero(is_used)
+    return found
+
+
+def narrowed(problem: Problem, used: Mapping[str, Array]) -> Problem:
+    widths = {name: len(columns) for name, columns in used.items()}
+    schema = problem.rows.schema
+    schema = replace(schema, shapes=schema.shapes | {name: [n] for name, n in widths.items()})
+
+    def narrow(rows: Batcher) -> Batcher:
+        data = rows.data.select(rows.data.matrices)
+        for name in used.keys() & data.matrices.keys():
+            data.matrices[name] = data.matrices[name][:, used[name]]
+        return replace(rows, data=data, schema=schema)
+
+    return problem._replace(
+        rows=narrow(problem.rows),
+        structure=replace(problem.structure, widths=problem.structure.widths | widths),
+        validation=None if problem.validation is None else narrow(problem.validation),
+    )
+
+
+def widen(
+    engine: AmortizedEngine, problem: Problem, used: Mapping[str, Array], start: Start
+) -> None:
+    """Put the unused columns back. Together they have as much of the prior as the used ones."""
+    engine.schema = problem.rows.schema
+    for name, columns in used.items():
+        width, rows = problem.structure.widths[name], start.categories(name, engine.model.priors)
+        tokens = rows.counts().sum(1) / float(start.coverage[name])
+        add_columns(engine, name, width, tokens, columns, len(columns) / (width - len(columns)))
+
+
+def _are_used(rows: Batcher, modality: str) -> Array:
+    x: Any = rows.data.matrices[modality]
+
+    def read(run: slice) -> Array:
+        is_used = np.zeros(x.shape[1], bool)
+        for block in even_slices(run, _BLOCK_ROWS):
+            is_used[x.indices[x.indptr[block.start] : x.indptr[block.stop]]] = True
+        return is_used
+
+    if not sparse.issparse(x):
+        return np.ones(rows.schema.width(modality), bool)
+    return np.any(processes.read_rows(len(rows), read), 0)
