@@ -18,7 +18,7 @@ def warm_up():
     GibbsMMLDA(3, sampling=Sampling(1, 30, 4)).fit(100 * np.eye(200))
 
 
-def _race(train, test, n_topics, labels=None):
+def _race(train, test, n_topics, labels=None, with_gibbs=True):
     peer, seconds = peers.tomotopy_lda(train, n_topics)
     found = {
         "tomotopy": (seconds, peers.topic_matrix(peer, train.shape[1]), peers.largest_topics(peer))
@@ -27,7 +27,7 @@ def _race(train, test, n_topics, labels=None):
         "DeepMMLDA": DeepMMLDA(n_topics, device="cpu", random_state=0),
         "GibbsMMLDA, 1 chain": GibbsMMLDA(n_topics, sampling=Sampling(1, 100, 100), random_state=0),
     }
-    for name, estimator in ours.items():
+    for name, estimator in list(ours.items())[: 1 + with_gibbs]:
         seconds = np.median([timed(estimator.fit, train)[1] for _ in range(3)])
         found[name] = seconds, estimator.components_["x"], estimator.predict(train)
     rows = {
@@ -57,9 +57,8 @@ def newsgroups_seeds(options):
 
 
 def other_corpora(options):
-    """the same with more topics, and on joined modalities with a quarter of the rows held out"""
-    train, test = (load("newsgroups20", options, split=s).X["words"] for s in ("train", "test"))
-    tables = {f"newsgroups20, {size}": _race(train, test, size) for size in (50, 100)}
+    """the same on joined modalities, with a quarter of the rows held out"""
+    tables = {}
     for name, n_topics in ("three_sources", 6), ("cora", 7):
         counts = peers.joined(load(name, options).X)
         held_out = np.random.default_rng(0).random(counts.shape[0]) < 0.25
@@ -67,19 +66,24 @@ def other_corpora(options):
     return pd.concat(tables)
 
 
-def step_seconds(data, n_epochs, **options):
+def many_topics(options):
+    """newsgroups20 with 100 and 500 topics, scored on 2,000 test rows"""
+    train, test = (load("newsgroups20", options, split=s).X["words"] for s in ("train", "test"))
+    return pd.concat({n: _race(train, test[:2000], n, with_gibbs=False) for n in (100, 500)})
+
+
+def step_seconds(data, n_epochs):
     """The median step of a real fit to the smart house, whose epoch is one step."""
     clock = []
     training = Training(
         n_epochs,
         early_stopping=False,
         callbacks=[lambda _: clock.append(time.perf_counter())],
-        **options,
     )
-    fit = DeepMMLDA(
-        data.concepts, data.n_topics, training=training, device="cpu", random_state=0
-    ).fit(data.X)
-    return np.median(np.diff(clock[-n_epochs:])), fit
+    DeepMMLDA(data.concepts, data.n_topics, training=training, device="cpu", random_state=0).fit(
+        data.X
+    )
+    return np.median(np.diff(clock[-n_epochs:]))
 
 
 def smart_house(options):
@@ -90,7 +94,7 @@ def smart_house(options):
     # In turns, so that a change in the machine's load falls on both.
     for seed in range(5):
         plain += [timed(svi.step, batch)[1] for _ in range(500)]
-        ours.append(step_seconds(data, 150)[0])
+        ours.append(step_seconds(data, 150))
         fits.append(
             timed(
                 DeepMMLDA(data.concepts, data.n_topics, device="cpu", random_state=seed).fit, data.X
@@ -115,30 +119,6 @@ def smart_house(options):
     )
     table.loc["ratio"] = table.iloc[0] / table.iloc[1]
     return table
-
-
-def compiled_step(options):
-    """a step on the 9-input smart house once it is traced and compiled"""
-    data = load("house9", options)
-    (step, fit), seconds = timed(step_seconds, data, 500, capture=True)
-    svi, batch = peers.plain_svi(data)
-    # In turns, as above. Later compilations come from PyTorch's cache.
-    turns = [
-        (median_seconds(lambda: svi.step(batch), 300), step_seconds(data, 500, capture=True)[0])
-        for _ in range(5)
-    ]
-    plain, compiled = np.median(turns, axis=0)
-    eager = step_seconds(data, 500)[1]
-    return pd.Series(
-        {
-            "plain SVI, ms": 1000 * plain,
-            "compiled, ms": 1000 * compiled,
-            "ratio": plain / compiled,
-            "seconds to compile": seconds - 500 * step,
-            "last loss, compiled": fit.history_["loss"].iloc[-20:].mean(),
-            "last loss, eager": eager.history_["loss"].iloc[-20:].mean(),
-        }
-    )
 
 
 def transform(options):
@@ -184,4 +164,4 @@ def _time_row(fit, row, repeats=2000):
 
 if __name__ == "__main__":
     warm_up()
-    run(newsgroups, newsgroups_seeds, other_corpora, smart_house, compiled_step, transform, one_row)
+    run(newsgroups, newsgroups_seeds, other_corpora, many_topics, smart_house, transform, one_row)

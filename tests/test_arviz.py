@@ -100,8 +100,9 @@ def test_guide_draws_are_labelled_and_have_no_log_likelihood(deep, fit_of, plant
     assert "not a Markov chain" in data.posterior.attrs["inference_method"]
     assert "log_likelihood" not in groups_of(data)
     assert data.sample_stats["conditional_log_likelihood"].shape == (1, 300, 2)
-    means = data.posterior["theta_c0"].sel(row=9).mean(["chain", "draw"])
-    np.testing.assert_allclose(means, fit.transform(planted.X, "c0")[9], atol=0.1)
+    # As in transform, the proportions at the mean of the logits.
+    centre = np.exp(np.log(data.posterior["theta_c0"].sel(row=9)).mean(["chain", "draw"]))
+    np.testing.assert_allclose(centre / centre.sum(), fit.transform(planted.X, "c0")[9], atol=0.1)
     with pytest.raises(ValueError, match="point estimates"):
         fit.to_arviz(planted.X, groups=["log_likelihood"])
 
