@@ -17,7 +17,7 @@ from pyro import poutine
 from sklearn.base import clone
 
 from pyro_mmlda import DCCA, DGCCA, GCCA, MultimodalData, Training
-from pyro_mmlda.runtime.isolation import in_turn, one_thread
+from pyro_mmlda.runtime.isolation import in_turn, threads_for
 
 BRIEF = {"training": Training(max_epochs=3, early_stopping=False), "random_state": 0}
 CCA = [GCCA(2), DCCA(2, weights={"m2": 0}, **BRIEF), DGCCA(2, **BRIEF)]
@@ -89,7 +89,7 @@ def test_a_call_keeps_to_one_fit_when_the_estimator_is_refitted_meanwhile(deep, 
 def test_a_thread_that_begins_during_a_small_step_keeps_every_core():
     with ThreadPoolExecutor(1) as before, ThreadPoolExecutor(1) as during:
         expected = before.submit(torch.get_num_threads).result()
-        with one_thread():
+        with threads_for(0):
             assert torch.get_num_threads() == 1
             assert during.submit(torch.get_num_threads).result() == expected
 
