@@ -52,6 +52,12 @@ def _topic_calls(fit, X):
         "ground_words": lambda: pm.ground_words(fit, X, "a"),
         "to_arviz, 20 rows": lambda: fit.to_arviz(X, rows=slice(20), n_draws=20),
     }
+    lacking = few.select(["a"])
+    calls |= {
+        "novelty": lambda: fit.novelty(X),
+        "information_gain, 200": lambda: fit.information_gain(lacking),
+        "sample given, 200": lambda: fit.sample(given=lacking),
+    }
     if hasattr(fit, "partial_fit"):
         calls |= {
             "pareto_k, 200": lambda: fit.pareto_k(few),
@@ -91,6 +97,50 @@ def methods(options):
     return pd.DataFrame(columns)
 
 
+def _planted(width, size=5, n_rows=500, n_tokens=50, seed=0):
+    rng = np.random.default_rng(seed)
+    classes = np.random.default_rng(0).integers(size, size=n_rows)
+    return sparse.csr_array(rng.multinomial(n_tokens, rng.dirichlet([0.1] * width, size)[classes]))
+
+
+def _among(width):
+    """The same 90 columns, spread over so many."""
+    x = _planted(90, n_rows=1000)
+    return sparse.csr_array((x.data, x.indices * (width // 90), x.indptr), (1000, width))
+
+
+def _modalities(count):
+    return {f"m{n}": _planted(20, n_tokens=10, seed=n) for n in range(count)}
+
+
+def _concepts(count):
+    X = _modalities(count)
+    return {name: pm.Concept(5, [name]) for name in X}, X
+
+
+GROWN = {
+    "90 columns, among 450,000": (lambda width: (5, _among(width)), 90, 450_000),
+    "2,000 features, 20,000": (lambda width: (5, _planted(width)), 2000, 20_000),
+    "100 categories, 1,000": (lambda size: (size, _planted(200, 10)), 100, 1000),
+    "20 modalities, 200": (lambda count: (5, _modalities(count)), 20, 200),
+    "4 concepts, 40": (_concepts, 4, 40),
+}
+
+
+def tenfold(options):
+    """seconds of a default fit, before and after one size grows"""
+    found = {}
+    with warnings.catch_warnings(action="ignore"):
+        for kind in pm.DeepMMLDA, pm.GibbsMMLDA:
+            for name, (make, *sizes) in GROWN.items():
+                problems = map(make, sizes)
+                found[kind.__name__, name] = [
+                    timed(kind(concepts, random_state=0).fit, X)[1] for concepts, X in problems
+                ]
+    table = pd.DataFrame(found, ["before", "after"]).T
+    return table.assign(ratio=table["after"] / table["before"])
+
+
 def readers(options):
     """read_matrix on 5,000 x 200 counts"""
     counts = _data(5000, 200, np.asarray).matrices["a"].astype(int)
@@ -113,12 +163,13 @@ def new_process(options):
     """a whole Python process, once Numba's cache is filled"""
     scripts = {
         "import pyro, sklearn.cluster, pandas": "import pyro, sklearn.cluster, pandas",
-        "import pyro_mmlda": "import pyro_mmlda",
+        "from pyro_mmlda import DeepMMLDA": "from pyro_mmlda import DeepMMLDA",
+        "pyro-mmlda --help": "from pyro_mmlda.cli.main import main; main(['--help'])",
         "and a first small fit": "import pyro_mmlda as m, numpy; m.DeepMMLDA(3).fit(numpy.eye(9))",
     }
     return pd.Series(
         {
-            name: timed(subprocess.check_call, [sys.executable, "-c", s])[1]
+            name: timed(subprocess.check_output, [sys.executable, "-c", s])[1]
             for name, s in scripts.items()
         }
     )
@@ -126,4 +177,4 @@ def new_process(options):
 
 if __name__ == "__main__":
     warm_up()
-    run(methods, readers, new_process)
+    run(methods, tenfold, readers, new_process)

@@ -1,4 +1,4 @@
-"""Time and memory as the rows grow, over processes, and on a GPU where there is one."""
+"""Time and memory as the rows grow and over processes."""
 
 import json
 import os
@@ -11,10 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy import sparse
 
-from benchmarks.common import load, run, timed
+from benchmarks.common import run, timed
 from pyro_mmlda import DeepMMLDA, Training, open_mapped, save_mapped
 
 WIDTH, TOKENS, TOPICS = 50_000, 100, 20
@@ -41,7 +40,7 @@ def anonymous_megabytes():
     return next(int(line.split()[1]) / 1000 for line in lines if line.startswith("RssAnon"))
 
 
-def measure(folder, device):
+def measure(folder):
     """Three epochs from disk, in a process of its own."""
     clock, memory = [], [anonymous_megabytes()]
 
@@ -55,14 +54,14 @@ def measure(folder, device):
         3, early_stopping=False, callbacks=[lambda _: clock.append(time.perf_counter())]
     )
     _, seconds = timed(
-        DeepMMLDA(TOPICS, training=training, device=device, random_state=0).fit, open_mapped(folder)
+        DeepMMLDA(TOPICS, training=training, device="cpu", random_state=0).fit, open_mapped(folder)
     )
     if os.environ.get("RANK", "0") == "0":
         found = {"epoch, s": np.diff(clock).min(), "fit, s": seconds, "peak, MB": max(memory)}
         print(json.dumps(found | {"of which the fit's": max(memory) - memory[0]}))
 
 
-def _in_new_process(folder, device="cpu", launcher=(), **environment):
+def _in_new_process(folder, launcher=(), **environment):
     command = [
         sys.executable,
         *launcher,
@@ -70,7 +69,6 @@ def _in_new_process(folder, device="cpu", launcher=(), **environment):
         "benchmarks.scale",
         "--measure",
         str(folder),
-        device,
     ]
     return json.loads(subprocess.check_output(command, env=os.environ | environment))
 
@@ -91,33 +89,15 @@ def processes(options):
         write_corpus(folder := Path(scratch, "corpus"), 600_000)
         torchrun = "-m", "torch.distributed.run", "--master-addr=127.0.0.1"
         found = {
-            n: _in_new_process(
-                folder, "cpu", (*torchrun, f"--nproc-per-node={n}"), OMP_NUM_THREADS="1"
-            )
+            n: _in_new_process(folder, (*torchrun, f"--nproc-per-node={n}"), OMP_NUM_THREADS="1")
             for n in (1, 2)
         }
     table = pd.DataFrame(found).T
     return table.assign(speedup=table["epoch, s"].iloc[0] / table["epoch, s"])
 
 
-def gpu(options):
-    """seconds for the paper's 2,500 epochs on 9 inputs, and for an epoch of a million rows"""
-    if not torch.cuda.is_available():
-        return pd.Series(name="There is no GPU, so nothing was measured.", dtype=float)
-    data, found = load("house9", options), {}
-    for name, capture in ("2,500 epochs, eager", False), ("2,500 epochs", None):
-        training = Training(2500, early_stopping=False, capture=capture)
-        found[name] = timed(
-            DeepMMLDA(data.concepts, 17, training=training, device="cuda").fit, data.X
-        )[1]
-    with tempfile.TemporaryDirectory() as scratch:
-        write_corpus(folder := Path(scratch, "corpus"), 1_000_000)
-        found["a million rows"] = _in_new_process(folder, "cuda")["epoch, s"]
-    return pd.Series(found, name=torch.cuda.get_device_name())
-
-
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--measure"]:
         measure(*sys.argv[2:])
     else:
-        run(rows, processes, gpu)
+        run(rows, processes)

@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from pyro_mmlda import Concept, GibbsKernel, GibbsMMLDA, Priors, Sampling, matched_accuracy
 from pyro_mmlda.datasets import make_planted
 from pyro_mmlda.kernels.assignments import assign
+from pyro_mmlda.kernels.dirichlets import draw_gammas
 from pyro_mmlda.mcmc import sweeps
 from pyro_mmlda.mcmc.matching import renumber
 
@@ -83,8 +84,19 @@ def test_a_count_is_dealt_out_multinomially(count, odds):
     np.testing.assert_allclose(drawn.var(0), count * odds * (1 - odds), rtol=0.2)
 
 
+@pytest.mark.parametrize("shape", [0.02, 0.1, 0.9, 2.5])
+def test_gammas_have_their_distribution(shape):
+    shapes = np.tile([shape, shape + 1], (100_000, 1))
+    for column, each in zip(
+        draw_gammas(shapes, np.random.default_rng(0)).T, shapes[0], strict=True
+    ):
+        assert stats.kstest(column, stats.gamma(each).cdf).pvalue > 1e-3
+        assert (column > 1).mean() == pytest.approx(stats.gamma(each).sf(1), rel=0.12)
+
+
 def test_the_number_of_threads_does_not_change_the_chain(planted, monkeypatch):
     monkeypatch.setattr(sweeps, "_BLOCK_ENTRIES", 300)
+    monkeypatch.setattr(sweeps, "_BLOCK_GAMMAS", 10)
     one, two = (
         GibbsMMLDA(planted.concepts, sampling=Sampling(1, 5, 5, threads=n), random_state=0).fit(
             planted.X

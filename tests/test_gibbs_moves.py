@@ -111,7 +111,7 @@ def test_the_likelihood_and_its_slopes_are_the_programs(dense_speedup, monkeypat
     trace = poutine.trace(poutine.condition(sampler.model, values)).get_trace(batch)
     trace.compute_log_prob()
     terms = {name: trace.nodes[f"x_{name}"]["log_prob"] for name in data}
-    monitored = Monitor(sampler.model, batch).log_likelihoods(state, values)
+    monitored = Monitor(sampler.model, batch, sampler).log_likelihoods(state, values)
     torch.testing.assert_close(monitored, terms, check_dtype=False, atol=1e-3, rtol=0)
     sum(terms.values()).sum().backward()
     likelihood = marginal.Marginal(sampler)

@@ -30,8 +30,9 @@ class Chains:
     def __init__(
         self, model: DirichletModel, batch: Batch, sampling: Sampling, capacity: int
     ) -> None:
-        self.model, self.weights, self.monitor = model, batch.weights, Monitor(model, batch)
-        self.moves = Moves(Sampler(model, batch, numpy_generator(), sampling.threads))
+        sampler = Sampler(model, batch, numpy_generator(), sampling.threads)
+        self.model, self.weights, self.moves = model, batch.weights, Moves(sampler)
+        self.monitor = Monitor(model, batch, sampler)
         self.rngs = [numpy_generator() for _ in range(sampling.chains)]
         self.positions: dict[int, Position] = {}
         self.lengths = Lengths(0, 0, 1)

@@ -14,6 +14,7 @@ from pyro_mmlda.mcmc.matching import match_draws
 from pyro_mmlda.mcmc.sampling import Draws, Lengths, Sampling
 from pyro_mmlda.models.dirichlet import DirichletModel
 from pyro_mmlda.runtime import interrupts
+from pyro_mmlda.runtime.isolation import threads_for
 from pyro_mmlda.runtime.progress import progress_bar
 from pyro_mmlda.svi.training import Record
 
@@ -36,7 +37,8 @@ def run_chains(
     chains = Chains(model, batch, sampling, capacity)
     rounds = _until_converged(chains, capacity) if sampling.is_automatic else [sampling.lengths]
     try:
-        with progress_bar("sampling", sampling.progress, "sweeps") as bar:
+        # PyTorch's threads would spin after each small operation, and take the sampler's cores.
+        with threads_for(0), progress_bar("sampling", sampling.progress, "sweeps") as bar:
             for lengths in rounds:
                 bar.total = sampling.chains * lengths.n_steps
                 chains.run_to(lengths, bar.update)

@@ -6,7 +6,6 @@ threads change nothing, and no token needs to be stored.
 
 import math
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +18,9 @@ from pyro_mmlda.data.batch import Batch, as_scipy
 from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.slices import even_slices
 from pyro_mmlda.kernels.assignments import assign
-from pyro_mmlda.kernels.dirichlets import FLOOR, overrelax
+from pyro_mmlda.kernels.dirichlets import draw_gammas, overrelax
 from pyro_mmlda.kernels.normals import Normals
+from pyro_mmlda.mcmc.threads import in_threads
 from pyro_mmlda.mcmc.tree import Arrays, pass_down, pass_up
 from pyro_mmlda.mcmc.vectors import Vectors
 from pyro_mmlda.models import sites
@@ -28,6 +28,7 @@ from pyro_mmlda.models.dirichlet import DirichletModel
 from pyro_mmlda.runtime import interrupts
 
 _BLOCK_ENTRIES = 60_000
+_BLOCK_GAMMAS = 25_000
 _MAX_BLOCKS = 32
 _SETTLING_SWEEPS = 10
 _TOKENS_TO_RELAX = 5
@@ -84,17 +85,28 @@ class Sampler:
         """Draw everything once."""
         relaxed = self.tokens_per_parameter >= _TOKENS_TO_RELAX and rng.random() < _RELAXED_SHARE
         state, counts = self.step_rows(state, rng, relaxed)
-        columns = {
-            name: draw_dirichlet(
-                counts.columns[name] + prior, 0, rng, state.columns[name] if relaxed else None
+        columns = {}
+        for name, prior in self.model.concentrations.items():
+            posterior, last = counts.columns[name] + prior, state.columns[name]
+            columns[name] = (
+                draw_dirichlet(posterior, 0, rng, last) if relaxed else self._fresh(posterior, rng)
             )
-            for name, prior in self.model.concentrations.items()
-        }
         normals = {
             name: vectors.draw_normals(counts.members[name], state.normals[name], rng)
             for name, vectors in self.vectors.items()
         }
         return State(state.theta, columns, normals), counts
+
+    def _fresh(self, concentration: Array, rng: Generator) -> Array:
+        """Dirichlet columns, whose gammas are drawn in blocks if they are many."""
+        n_blocks = min(_MAX_BLOCKS, concentration.size // _BLOCK_GAMMAS)
+        if n_blocks < 2:
+            return draw_dirichlet(concentration, 0, rng)
+        blocks = list(
+            zip(np.array_split(concentration, n_blocks), rng.spawn(n_blocks), strict=True)
+        )
+        gammas = np.vstack(in_threads(lambda block: draw_gammas(*block), blocks, self.n_threads))
+        return gammas / gammas.sum(0)
 
     def step_rows(
         self, state: State, rng: Generator, relaxed: bool = False
@@ -119,13 +131,7 @@ class Sampler:
                 theta[rows] = draw_dirichlet(posterior, 1, own, last)
             return counts
 
-        # Numba runs Python code to unpack a generator, and crashes if that code raises.
-        with interrupts.held_back():
-            if self.n_threads == 1:
-                shares = [work(0)]
-            else:
-                with ThreadPoolExecutor(self.n_threads) as pool:
-                    shares = list(pool.map(work, range(self.n_threads)))
+        shares = in_threads(work, range(self.n_threads), self.n_threads)
         counts = {
             name: sum((share[name] for share in shares[1:]), n) for name, n in shares[0].items()
         }
@@ -213,7 +219,8 @@ def draw_dirichlet(
         return overrelax(opposite, concentration, rng)
     if opposite is not None:
         return overrelax(opposite.T.copy(), concentration.T.copy(), rng).T.copy()
-    gammas = rng.standard_gamma(concentration) + FLOOR
+    with interrupts.held_back():  # As in `in_threads`.
+        gammas = draw_gammas(np.ascontiguousarray(concentration, float), rng)
     return gammas / gammas.sum(axis, keepdims=True)
 
 
