@@ -151,7 +151,8 @@ def speed(options):
         X = from_deep(100, links, size, 20_000, width).X
         job = {"X": {name: x[:1500] for name, x in X.items()}, "size": size, "scored": X}
         rows[links or "flat", size, width] = {
-            name: in_version(folder, **job) for name, folder in versions(options).items()
+            name: in_version(folder, task="score_by_svi", **job)
+            for name, folder in versions(options).items()
         }
     return pd.DataFrame(rows).T
 

@@ -1,6 +1,6 @@
 """One timed fit or score, with whichever version of the package is on the path.
 
-`benchmarks.gibbs` sends it the job, and reads the answer, as pickles.
+`benchmarks.gibbs.in_version` sends it the job, and reads the answer, as pickles.
 """
 
 import pickle
@@ -11,6 +11,7 @@ import warnings
 import numpy as np
 
 from pyro_mmlda import Concept, DeepMMLDA, GibbsMMLDA, Sampling
+from pyro_mmlda.datasets import make_smart_house
 
 
 def score_by_svi(X, size, scored):
@@ -20,6 +21,15 @@ def score_by_svi(X, size, scored):
     begun = time.perf_counter()
     fit.score(scored)
     return time.perf_counter() - begun
+
+
+def fit_house():
+    house, times = make_smart_house(), []
+    for seed in range(4):
+        begun = time.perf_counter()
+        DeepMMLDA(house.concepts, house.n_topics, random_state=seed).fit(house.X)
+        times.append(time.perf_counter() - begun)
+    return np.median(times[1:])
 
 
 def measure(X, n_topics, lengths, seed=0, scored=None):
@@ -39,4 +49,4 @@ def measure(X, n_topics, lengths, seed=0, scored=None):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     job = pickle.load(sys.stdin.buffer)
-    pickle.dump((measure if "lengths" in job else score_by_svi)(**job), sys.stdout.buffer)
+    pickle.dump(globals()[job.pop("task", "measure")](**job), sys.stdout.buffer)

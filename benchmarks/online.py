@@ -1,13 +1,12 @@
 """`partial_fit`: classes that arrive in turn, words that are taught, and a step's time."""
 
 import copy
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
 
 from benchmarks.common import load, run, timed
+from benchmarks.gibbs import in_version
 from pyro_mmlda import RSBMMLDA, Concept, DeepMMLDA, matched_accuracy
 from pyro_mmlda.datasets import make_smart_house
 
@@ -18,17 +17,6 @@ STREAMS = {
     "house9": "topic",
 }
 """The label by which each set's rows arrive. The house's is its activity."""
-RELEASED_FIT = """
-import time
-from pyro_mmlda import DeepMMLDA
-from pyro_mmlda.datasets import make_smart_house
-house, times = make_smart_house(), []
-for seed in range(4):
-    begun = time.perf_counter()
-    DeepMMLDA(house.concepts, house.n_topics, random_state=seed).fit(house.X)
-    times.append(time.perf_counter() - begun)
-print(sorted(times[1:])[1])
-"""
 
 
 def arriving(options):
@@ -144,8 +132,7 @@ def loop(options):
         rows.append(row)
     table = pd.DataFrame(rows).set_index("model")
     if options.release:
-        script = f"import sys; sys.path.insert(0, {str(options.release)!r})\n{RELEASED_FIT}"
-        seconds = float(subprocess.check_output([sys.executable, "-c", script], text=True))
+        seconds = in_version(options.release, task="fit_house")
         table["the release's fit / 20"] = 1000 * seconds / 20
     return table
 

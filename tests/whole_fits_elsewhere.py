@@ -83,3 +83,26 @@ with Placing():
     found = list(of_topics(estimator.set_params(device=DEVICE).fit(data)))
 for pair in zip(found, expected, strict=True):
     np.testing.assert_allclose(*pair, rtol=0.01, atol=0.01)
+
+# The start's other paths: labels, parts, many parts among unused columns, places and "auto".
+rng = np.random.default_rng(0)
+mixed = rng.multinomial(200, rng.dirichlet([1] * 3, 150) @ rng.dirichlet([0.2] * 20, 3))
+words = sparse.random_array((330, 5000), density=0.002, format="csr", rng=rng).ceil()
+words = sparse.hstack([words, sparse.csr_array((330, 9000))], "csr")
+places = rng.normal(3 * np.eye(3)[planted.labels["c0"]] * [1, 2, 9])
+places[0, 0] = np.nan
+names = planted.labels["c0"].where(np.arange(60) < 20)
+growing = {"a": pm.Concept("auto", ["m0"]), "b": pm.Concept(3, ["m1"])}
+growing["both"] = pm.Concept("auto", children=["a", "b"])
+for estimator, rows, labels in [
+    (pm.DeepMMLDA(5, **options), {"m0": X["m0"], "m1": X["m1"]}, names),
+    (pm.DeepMMLDA(3, random_state=0), mixed, None),
+    (pm.DeepMMLDA({"c": pm.Concept(30, ["x"], kind="parts")}, **options), words, None),
+    (pm.DeepMMLDA(3, likelihoods="gaussian", **options), places, None),
+    (pm.RSBMMLDA(growing, **options), {"m0": X["m0"], "m1": X["m1"]}, None),
+]:
+    expected = estimator.set_params(device="cpu").fit(rows, labels=labels).start_["value"]
+    with Placing():
+        found = estimator.set_params(device=DEVICE).fit(rows, labels=labels).start_["value"]
+        assert np.isfinite(estimator.transform(rows)).all()
+    assert found.xs("kind", level=1).equals(expected.xs("kind", level=1))
