@@ -1,7 +1,8 @@
 # %% [markdown]
 # # A GPU, and large data
 #
-# `device="auto"`, the default, uses a GPU where there is one. The same script also runs on several
+# `device="auto"`, the default, uses a GPU if there is one and the work is large enough to repay it.
+# Pass `device="cuda"` to use it for small data too. The same script also runs on several
 # processes: `torchrun --nproc-per-node 2 your_script.py`.
 
 # %%
