@@ -41,10 +41,11 @@ bag = BagOfFeatures(n_codes=20, standardize=True, random_state=0)
 X = {"touch": bag.fit_transform(recordings), "words": words}
 
 # %% [markdown]
-# An integer in place of the concepts means one concept over all modalities.
+# An integer in place of the concepts means one concept over all modalities. The plot shows the
+# words that set each category apart.
 
 # %%
 mlda = DeepMMLDA(3, random_state=0).fit(X)
 print(pd.crosstab(materials, mlda.predict(X), rownames=["material"], colnames=["category"]))
-plots.plot_top_features(mlda, "words", n_top=4).figure.savefig("your_own_files.png", dpi=80)
+plots.plot_top_features(mlda, "words").figure.savefig("your_own_files.png", dpi=80)
 write_report(mlda, X, "report.html")

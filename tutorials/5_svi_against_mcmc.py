@@ -1,5 +1,8 @@
 # %% [markdown]
 # # SVI against MCMC, in ArviZ
+#
+# `DeepMMLDA` is fitted by variational inference (SVI), which is quick but approximate. `GibbsMMLDA`
+# samples its posterior exactly. We fit both to the same rows, and check each one.
 
 # %%
 import arviz as az
@@ -16,9 +19,12 @@ sampling = Sampling(chains=4, warmup=200, draws=100, thinning=10)
 gibbs = GibbsMMLDA(planted.concepts, 4, sampling=sampling, random_state=0).fit(train)
 
 # %% [markdown]
-# Categories and topics are matched across chains, so R-hat means something. `psiphi_m0` is each
-# topic's distribution over the features of `m0`, which the data identifies even where its two
-# factors are free.
+# R-hat is near 1 when the chains agree. The export numbers the topics alike in every chain, so they
+# can be compared. We check `psiphi_m0`, which is each topic's distribution over the features of
+# `m0`, because the data settles it even where it leaves the categories in between open.
+#
+# Leave-one-out (LOO) estimates how well the model predicts new rows. ArviZ warns if that estimate
+# is unreliable for some rows, as it is for a few here.
 
 # %%
 chains = gibbs.to_arviz(train)
@@ -28,15 +34,17 @@ print(
 print(az.loo(chains))
 
 # %% [markdown]
-# LOO needs exact draws, which SVI does not give. Held-out rows rank any fit.
+# LOO needs exact draws, which SVI does not give. `compare` ranks any fits by held-out rows instead.
+# An `elpd_diff` of less than about twice its `dse` may be chance.
 
 # %%
 too_small = DeepMMLDA(2, random_state=0).fit(train)
 print(compare({"deep": deep, "gibbs": gibbs, "two categories": too_small}, held_out).round(1))
 
 # %% [markdown]
-# Pareto k says how good the bare guide is for a row. `to_arviz` refines the guide's answer, and
-# NUTS checks the result.
+# The guide is the network that infers a row's proportions in one pass. A Pareto k above 0.7 means
+# that it misses part of that row's posterior. `to_arviz` refines the guide's answer, and we check
+# the result against NUTS, an exact sampler.
 
 # %%
 row = held_out[:1]

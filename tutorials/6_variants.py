@@ -1,7 +1,8 @@
 # %% [markdown]
 # # Writing a variant in Pyro
 #
-# A variant keeps the start, the SVI loop, NUTS, saving and the ArviZ export.
+# A variant is a model in which you have replaced one piece with your own Pyro code. Fitting,
+# saving, NUTS and the export to ArviZ all keep working.
 
 # %%
 import matplotlib.pyplot as plt
@@ -16,8 +17,9 @@ from pyro_mmlda import DeepMMLDA, Likelihood, load, matched_accuracy
 # %% [markdown]
 # ## A likelihood
 #
-# Counts of RNA vary far more than a multinomial allows. `setup` creates parameters from the start's
-# clusters, and `forward` gives any Pyro distribution over a row.
+# Counts of RNA vary far more than a multinomial allows. `setup` creates the parameters from `start`,
+# which describes the clusters that the fit begins with. `forward` gives the distribution of a row,
+# and may return any Pyro distribution.
 
 
 # %%
@@ -44,8 +46,9 @@ cells = load("cells.safetensors", into=DeepMMLDA(4, likelihoods={"x": NegativeBi
 # %% [markdown]
 # ## A partly labelled concept
 #
-# Labels are one more modality, missing for most rows. Each category is tied to the label that the
-# start found most in it, and the weight says how many tokens a label is worth.
+# The usual way to teach labels is `fit(X, labels=...)`. This variant makes them a term of the model
+# instead: they are one more modality, which most rows lack. Each category is tied to the commonest
+# label in its first cluster, and the weight says how many tokens a label is worth.
 
 
 # %%

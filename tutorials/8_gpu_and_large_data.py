@@ -33,7 +33,8 @@ with tempfile.TemporaryDirectory() as scratch:
 print("fitted on", lda.device_)
 
 # %% [markdown]
-# More rows can come later, without the earlier ones. The curve dips there, since they are new.
+# More rows can come later, without the earlier ones. They update the model from running sums and
+# take no training steps, so the curve shows only the first fit.
 
 # %%
 lda.partial_fit(counts[50_000:])
