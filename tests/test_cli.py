@@ -146,6 +146,7 @@ def test_other_methods_on_a_file_of_several_modalities(tmp_path, monkeypatch, me
         (f"{NEW} joints.csv --vocabulary joints other.txt", "down\nup\nturn", "another order"),
         (f"{NEW} --weight imag 2", "", "'imag'"),
         (f"{NEW} --truth other.txt", "1\n" * 30, "'1' is not a concept"),
+        (f"{NEW} --truth other.txt", "cup\n" * 30, "write --truth LEVEL=other.txt"),
         (f"{NEW} --truth a=other.txt", "1\n" * 29, "29 lines of labels for 30 rows"),
         (f"{NEW} --truth topic=other.txt", "1\n" * 30, "level in --truth: 'topic'"),
         (f"{NEW} --truth a=other.txt --truth a=other.txt", "1\n" * 30, "twice for 'a'"),

@@ -17,7 +17,7 @@ from pyro_mmlda import DeepMMLDA, Likelihood, load, matched_accuracy
 # %% [markdown]
 # ## A likelihood
 #
-# Counts of RNA vary far more than a multinomial allows. `setup` creates the parameters from `start`,
+# Counts of RNA vary far more than a multinomial allows. `setup` creates parameters from `start`,
 # which describes the clusters that the fit begins with. `forward` gives the distribution of a row,
 # and may return any Pyro distribution.
 

@@ -20,14 +20,21 @@ _FROM_SAVETXT = re.compile(r"-?[0-9]\.[0-9]{18}e\+0[0-9]")
 
 
 def read_labels(
-    path: Path, data: MultimodalData, concepts: Collection[str], encoding: str | None
+    path: Path,
+    data: MultimodalData,
+    concepts: Collection[str],
+    encoding: str | None,
+    advice: str = "",
 ) -> Classes:
-    """Each concept's labels. With a first column of row names, it need list only some rows."""
+    """Each concept's labels. With a first column of row names, it need list only some rows.
+
+    `advice` ends the error about an unknown heading.
+    """
     table = read_table(path, data, encoding)
     if unknown := [heading for heading in table if heading not in concepts]:
         raise ValueError(
             f"{path}: The heading {unknown[0]!r} is not a concept. Its first line must name some "
-            f"of {list(concepts)}, after 'row' if the first column names the rows."
+            f"of {list(concepts)}, after 'row' if the first column names the rows.{advice}"
         )
     return _classes(table, len(data), path)
 
@@ -39,7 +46,8 @@ def read_truth(
     truth: Classes = {}
     for level, path in map(split_source, sources):
         if level is None:
-            found = read_labels(path, data, levels, encoding)
+            advice = f" For a list with no heading, write --truth LEVEL={path}."
+            found = read_labels(path, data, levels, encoding, advice)
         else:
             check_name("level in --truth", level, levels)
             found = _classes(pd.DataFrame({level: read_list(path, encoding)}), len(data), path)
