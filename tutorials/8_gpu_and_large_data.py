@@ -1,7 +1,8 @@
 # %% [markdown]
 # # A GPU, and large data
 #
-# `device="auto"`, the default, uses a GPU where there is one. The same script also runs on several
+# `device="auto"`, the default, uses a GPU if there is one and the work is large enough to repay it.
+# Pass `device="cuda"` to use it for small data too. The same script also runs on several
 # processes: `torchrun --nproc-per-node 2 your_script.py`.
 
 # %%
@@ -32,7 +33,8 @@ with tempfile.TemporaryDirectory() as scratch:
 print("fitted on", lda.device_)
 
 # %% [markdown]
-# More rows can come later, without the earlier ones. The curve dips there, since they are new.
+# More rows can come later, without the earlier ones. They update the model from running sums and
+# take no training steps, so the curve shows only the first fit.
 
 # %%
 lda.partial_fit(counts[50_000:])
