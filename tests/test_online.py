@@ -9,6 +9,7 @@ import pytest
 from pyro_mmlda import RSBMMLDA, Concept, DeepMMLDA, Growth, Training, load, matched_accuracy
 from pyro_mmlda.datasets import make_planted
 from pyro_mmlda.online.moments import Moments, Points
+from pyro_mmlda.start import parts
 
 OPTIONS = {"training": Training(25, early_stopping=False), "random_state": 0}
 LOOKS = np.random.default_rng(0).dirichlet(np.full(40, 0.3), 5)
@@ -112,6 +113,14 @@ def test_another_name_for_a_known_class_adds_no_category():
         fit.partial_fit(things(0, each=1, seed=seed)[0] | {"word": 3 * saying("mug")})
     assert fit.n_topics_ == 2
     assert fit.predict({"word": saying("mug")}) == fit.predict({"word": saying("name0")})
+
+
+def test_a_later_modality_leaves_the_others_priors_as_they_were(monkeypatch):
+    monkeypatch.setattr(parts, "_PARTS_WITH_A_FULL_PRIOR", 1)
+    X = {"look": [[9, 0], [8, 1], [0, 9], [1, 8]], "word": [[3, 0]] * 2 + [[0, 3]] * 2}
+    fit = DeepMMLDA({"c": Concept(2, list(X), kind="parts")}, random_state=0)
+    assert fit.partial_fit({"look": X["look"]}).priors_.beta == {"look": 0.05}
+    assert fit.partial_fit(X).priors_.beta == {"look": 0.05, "word": 0.1}
 
 
 def test_an_awaited_modality_is_announced_and_may_be_real():

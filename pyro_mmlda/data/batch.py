@@ -1,6 +1,5 @@
 """Rows as tensors: what a model and a guide are called with."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -128,6 +127,8 @@ class Batcher:
     dtype: torch.dtype = torch.float32
     sparse: bool = True
     """Whether tokens become `SparseRows`. Stock Pyro tools need dense tensors."""
+    columns: Mapping[str, Array] = field(default_factory=dict)
+    """For some modalities, the only ones that batches have. The schema must have their number."""
 
     def __len__(self) -> int:
         return len(self.data)
@@ -138,6 +139,8 @@ class Batcher:
         observed, totals, weights, holes = {}, {}, {}, []
         for name, matrix in self.data.matrices.items():
             part = flat(take_rows(matrix, rows))
+            if name in self.columns:
+                part = part[:, self.columns[name]]
             if self._stays_sparse(name):
                 values[name] = SparseRows.of(part, self.dtype)
             else:
@@ -166,10 +169,12 @@ class Batcher:
 
     def n_entries(self) -> int:
         """How many numbers all batches hold together, at most."""
-        return sum(
-            x.size if self._stays_sparse(name) and x.shape[1] > NARROW else math.prod(x.shape)
-            for name, x in self.data.matrices.items()
-        )
+        return sum(map(self._n_entries_of, self.data.matrices))
+
+    def _n_entries_of(self, name: str) -> int:
+        width, n_stored = self.schema.width(name), self.data.matrices[name].size
+        is_sparse = self._stays_sparse(name) and width > NARROW
+        return min(n_stored, len(self) * width) if is_sparse else len(self) * width
 
     def _weight(self, name: str, totals: Array) -> float | Tensor:
         if self.weights is None:

@@ -125,8 +125,8 @@ def _update_decoder(
     if isinstance(decoder, Mixture):
         counts = sparse.csr_array(as_scipy(batch.values[name]) * weights.astype(float))
         counts.eliminate_zeros()
-        before, beta = _array(decoder.logits.softmax(-1)) + 1e-30, engine.model.priors.beta[name]
-        components, behind = with_tokens(before, behind, beta, counts, shares)
+        before, prior = _array(decoder.logits.softmax(-1)) + 1e-30, engine.prior_tokens(name)
+        components, behind = with_tokens(before, behind, prior, counts, shares)
         _set(decoder.logits, np.log(components))
         return behind
     normals, behind = with_vectors(decoder.normals(), behind, points, shares * weights)

@@ -81,6 +81,13 @@ class AmortizedEngine(Engine):
     def has_own_encoder(self, modality: str) -> bool:
         return modality in self._own_encoders
 
+    def prior_tokens(self, modality: str) -> float:
+        """The prior's counts in a category, of which unused columns may have less than a share."""
+        n_without = self.facts.get("columns_without_prior", {}).get(modality, 0)
+        return self.model.priors.beta[modality] * (
+            self.model.structure.widths[modality] - n_without
+        )
+
     def dense_width(self) -> int:
         return sum(
             width

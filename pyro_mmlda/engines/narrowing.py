@@ -2,22 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from pyro_mmlda.data import processes
 from pyro_mmlda.data.batch import Batcher
-from pyro_mmlda.data.matrices import Array
-from pyro_mmlda.data.slices import even_slices
+from pyro_mmlda.data.matrices import Array, flat, row_blocks, take_rows
 from pyro_mmlda.engines.amortized import AmortizedEngine
 from pyro_mmlda.engines.base import Problem
 from pyro_mmlda.engines.resizing import add_columns
 from pyro_mmlda.start.memberships import Start
 
 _LEAST_UNUSED = 2000
-_BLOCK_ROWS = 10_000
+_BLOCK_ENTRIES = 1 << 22
 
 
 def used_columns(problem: Problem, modalities: Iterable[str]) -> dict[str, Array]:
@@ -40,10 +37,8 @@ def narrowed(problem: Problem, used: Mapping[str, Array]) -> Problem:
     schema = replace(schema, shapes=schema.shapes | {name: [n] for name, n in widths.items()})
 
     def narrow(rows: Batcher) -> Batcher:
-        data = rows.data.select(rows.data.matrices)
-        for name in used.keys() & data.matrices.keys():
-            data.matrices[name] = data.matrices[name][:, used[name]]
-        return replace(rows, data=data, schema=schema)
+        # Batch by batch, since a mapped matrix may not fit in memory.
+        return replace(rows, schema=schema, columns=used)
 
     return problem._replace(
         rows=narrow(problem.rows),
@@ -61,17 +56,18 @@ def widen(
         width, rows = problem.structure.widths[name], start.categories(name, engine.model.priors)
         tokens = rows.counts().sum(1) / float(start.coverage[name])
         add_columns(engine, name, width, tokens, columns, len(columns) / (width - len(columns)))
+    engine.facts["columns_without_prior"] = {
+        name: problem.structure.widths[name] - 2 * len(columns) for name, columns in used.items()
+    }
 
 
 def _are_used(rows: Batcher, modality: str) -> Array:
-    x: Any = rows.data.matrices[modality]
+    x = rows.data.matrices[modality]
 
     def read(run: slice) -> Array:
-        is_used = np.zeros(x.shape[1], bool)
-        for block in even_slices(run, _BLOCK_ROWS):
-            is_used[x.indices[x.indptr[block.start] : x.indptr[block.stop]]] = True
+        is_used = np.zeros(rows.schema.width(modality), bool)
+        for block in row_blocks(x, run, _BLOCK_ENTRIES):
+            is_used |= flat(take_rows(x, block)).sum(0) > 0
         return is_used
 
-    if not sparse.issparse(x):
-        return np.ones(rows.schema.width(modality), bool)
     return np.any(processes.read_rows(len(rows), read), 0)

@@ -52,7 +52,8 @@ def add_columns(
             "content have no room. Reserve them as columns of zeros in the first fit."
         )
     old = torch.from_numpy(places).to(model.origin.device)
-    decoder.add_features(width, old, model.priors.beta[name], tokens, share)
+    prior = share * model.priors.beta[name]
+    decoder.add_features(width, old, prior, tokens + engine.prior_tokens(name))
     weight = encoder.weight.new_zeros(width, len(tokens)).index_copy_(0, old, encoder.weight)
     encoder.weight = nn.Parameter(weight) if isinstance(encoder, CountEncoder) else weight
     model.structure = replace(model.structure, widths=model.structure.widths | {name: width})

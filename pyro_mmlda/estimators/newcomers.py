@@ -80,6 +80,7 @@ def _extend_engine(fit: "DeepMMLDA", data: MultimodalData) -> None:
     )
     beta = Concentrations.resolve(fitter.priors, fitter.default_priors, structure).beta
     anchors = {name: fit.priors_.anchor_of(name) for name in fit.structure_.widths}
-    priors = replace(fit.priors_, beta=beta).with_anchors(anchors | dict.fromkeys(names, 0.0))
+    priors = replace(fit.priors_, beta=beta | fit.priors_.beta)
+    priors = priors.with_anchors(anchors | dict.fromkeys(names, 0.0))
     facts = fit.schema_, structure, priors
     fit._hold(with_modalities(fit.modules_, fitter.blank, *facts, fit._batcher(data).whole()))

@@ -12,17 +12,18 @@ _LEAST_VARIANCE = 1e-5
 
 
 def with_tokens(
-    components: Array, behind: Array, beta: float, counts: sparse.csr_array, shares: Array
+    components: Array, behind: Array, prior: float, counts: sparse.csr_array, shares: Array
 ) -> tuple[Array, Array]:
     """A step of online EM: the (categories, features) probabilities, and the tokens behind each.
 
     Each row's weighted `counts` go to the categories that its (rows, categories) `shares` allow.
+    `prior` is the prior's total count in a category.
     """
     rows = np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr))
     expected = np.einsum("ek,ke->e", shares[rows], components[:, counts.indices])
     ratios = sparse.csr_array((counts.data / expected, counts.indices, counts.indptr), counts.shape)
     added = (ratios.T @ shares).T * components
-    totals = components * (behind[:, None] + beta * counts.shape[1]) + added
+    totals = components * (behind[:, None] + prior) + added
     return totals / totals.sum(1, keepdims=True), behind + added.sum(1)
 
 

@@ -57,12 +57,10 @@ class _Multinomial(BuiltIn):
     def curvature(self, row: FactorisedMultinomial, x: Values) -> Tensor:
         return row.curvature(x)
 
-    def add_features(
-        self, width: int, places: Tensor, beta: float, tokens: Tensor, share: float
-    ) -> None:
-        """Around the old ones' `places`, as if they had been 0 in each category's `tokens`."""
-        logits, prior = self.logits.detach(), share * beta
-        unseen = (prior / (tokens.to(logits) + beta * logits.shape[1])).log() + logits.logsumexp(1)
+    def add_features(self, width: int, places: Tensor, prior: float, totals: Tensor) -> None:
+        """Around the old ones' `places`, each with the count `prior` beside a category's total."""
+        logits = self.logits.detach()
+        unseen = (prior / totals.to(logits)).log() + logits.logsumexp(1)
         self.logits = nn.Parameter(unseen[:, None].repeat(1, width).index_copy_(1, places, logits))
         wider = logits.new_full(self.logits.shape, prior)
         self.concentration = wider.index_copy_(1, places, self.concentration)
