@@ -1,5 +1,6 @@
 """Rows as tensors: what a model and a guide are called with."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -172,9 +173,10 @@ class Batcher:
         return sum(map(self._n_entries_of, self.data.matrices))
 
     def _n_entries_of(self, name: str) -> int:
-        width, n_stored = self.schema.width(name), self.data.matrices[name].size
-        is_sparse = self._stays_sparse(name) and width > NARROW
-        return min(n_stored, len(self) * width) if is_sparse else len(self) * width
+        x = self.data.matrices[name]
+        width = len(self.columns[name]) if name in self.columns else math.prod(x.shape[1:])
+        n_cells = x.shape[0] * width
+        return min(x.size, n_cells) if self._stays_sparse(name) and width > NARROW else n_cells
 
     def _weight(self, name: str, totals: Array) -> float | Tensor:
         if self.weights is None:

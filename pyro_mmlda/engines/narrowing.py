@@ -2,19 +2,18 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
-from pyro_mmlda.data import processes
 from pyro_mmlda.data.batch import Batcher
-from pyro_mmlda.data.matrices import Array, flat, row_blocks, take_rows
+from pyro_mmlda.data.matrices import Array, by_block, flat, take_rows
 from pyro_mmlda.engines.amortized import AmortizedEngine
 from pyro_mmlda.engines.base import Problem
 from pyro_mmlda.engines.resizing import add_columns
 from pyro_mmlda.start.memberships import Start
 
 _LEAST_UNUSED = 2000
-_BLOCK_ENTRIES = 1 << 22
 
 
 def used_columns(problem: Problem, modalities: Iterable[str]) -> dict[str, Array]:
@@ -63,11 +62,4 @@ def widen(
 
 def _are_used(rows: Batcher, modality: str) -> Array:
     x = rows.data.matrices[modality]
-
-    def read(run: slice) -> Array:
-        is_used = np.zeros(rows.schema.width(modality), bool)
-        for block in row_blocks(x, run, _BLOCK_ENTRIES):
-            is_used |= flat(take_rows(x, block)).sum(0) > 0
-        return is_used
-
-    return np.any(processes.read_rows(len(rows), read), 0)
+    return reduce(np.logical_or, by_block(x, lambda block: flat(take_rows(x, block)).sum(0) > 0))
