@@ -96,7 +96,8 @@ class Absorber:
             if structure.children[node]:
                 _update_link(old, new, node, old.memory.tallies[node], tally)
         new.guide.invert_decoders()
-        new.memory, self.engine = Memory(tallies, amounts), new
+        new.remember(Memory(tallies, amounts))
+        self.engine = new
 
     def _place_labelled(self, concept: str, sorting: Sorting, labels: LabelCodes) -> None:
         record = self.label_counts.get(concept, LabelCounts.empty())

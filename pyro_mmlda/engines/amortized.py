@@ -44,15 +44,20 @@ _N_EXPORTED_DRAWS = 200
 
 class AmortizedEngine(Engine):
     model: DeepModel
-    memory: Memory | None
-    """What `partial_fit` needs, if it has a closed form."""
     nuts_shares = False
 
     def __init__(self, schema: Schema, guide: DeepGuide) -> None:
         super().__init__(schema, guide.model, {})
         self.guide = guide
-        self.register_module("memory", None)
         self._own_encoders = {m for m, e in guide.encoders.items() if isinstance(e, UserEncoder)}
+
+    @property
+    def memory(self) -> Memory | None:
+        """What `partial_fit` needs, if it has a closed form."""
+        return self.facts.get("memory")
+
+    def remember(self, memory: Memory) -> None:
+        self.facts["memory"] = memory
 
     def complete(self, batch: Batch) -> Self:
         """Add what the model, as far as it is built, turns out to need on some typical rows."""

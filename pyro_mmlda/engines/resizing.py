@@ -62,7 +62,7 @@ def add_columns(
         tallies = {
             node: tally.widened(name, width, places) for node, tally in memory.tallies.items()
         }
-        engine.memory = Memory(tallies, memory.amounts)
+        engine.remember(Memory(tallies, memory.amounts))
 
 
 @torch.no_grad()
@@ -103,7 +103,7 @@ def with_modalities(
     assert old.memory is not None
     empty = blank_memory(new)
     tallies = {n: tally.extended(empty.tallies[n]) for n, tally in old.memory.tallies.items()}
-    new.memory = Memory(tallies, empty.amounts | old.memory.amounts)
+    new.remember(Memory(tallies, empty.amounts | old.memory.amounts))
     return new
 
 
@@ -133,7 +133,7 @@ def with_sizes(old: AmortizedEngine, blank: Blank, sizes: Mapping[str, int]) -> 
         amounts[name] = np.zeros(structure.total_categories(name))
         amounts[name][places] = behind
         _carry_categories(old, new, name, torch.from_numpy(places), torch.from_numpy(behind))
-    new.memory = Memory(old.memory.tallies, amounts)
+    new.remember(Memory(old.memory.tallies, amounts))
     return new
 
 

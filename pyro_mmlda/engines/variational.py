@@ -25,7 +25,7 @@ from pyro_mmlda.engines.base import Problem
 from pyro_mmlda.engines.labelled import fix_trust, holding_labelled
 from pyro_mmlda.engines.narrowing import narrowed, used_columns, widen
 from pyro_mmlda.engines.polishing import polish_parts
-from pyro_mmlda.engines.remembering import blank_memory, first_memory, has_closed_form
+from pyro_mmlda.engines.remembering import first_memory, has_closed_form
 from pyro_mmlda.engines.settings import Settings
 from pyro_mmlda.engines.sizing import FixedSizes, GrowingSizes
 from pyro_mmlda.growth.controller import Growth
@@ -138,7 +138,7 @@ class VariationalFitter:
         if guide.follows:
             engine.facts["fingerprint"] = fingerprint(problem.rows.data)
         if has_closed_form(engine):
-            engine.memory, engine.facts["has_memory"] = first_memory(engine, start), True
+            engine.remember(first_memory(engine, start))
         return engine, loop.history, start
 
     def blank(
@@ -156,8 +156,6 @@ class VariationalFitter:
         _hold_classes(engine)
         if structure.n_topics:
             self._sizing().add_blank_topics(engine)
-        if facts.get("has_memory"):
-            engine.memory = blank_memory(engine)
         return engine.complete(engine.empty_rows(2))
 
     def absorb(

@@ -27,6 +27,10 @@ from pyro_mmlda.novelty.centres import Centres, Trend
 from pyro_mmlda.novelty.familiar import Familiar, FamiliarNode
 from pyro_mmlda.novelty.features import CountFeatures, RealFeatures
 from pyro_mmlda.novelty.references import References
+from pyro_mmlda.online.drift import Drift
+from pyro_mmlda.online.memory import Memory
+from pyro_mmlda.online.moments import Moments
+from pyro_mmlda.online.tally import Tally
 from pyro_mmlda.start.choices import Choice
 from pyro_mmlda.svi.training import Training
 
@@ -35,26 +39,30 @@ _RECORDS = {
     record.__name__: record
     for record in (
         Centres,
-        CountFeatures,
-        Familiar,
-        FamiliarNode,
-        RealFeatures,
-        References,
-        Trend,
         Choice,
         Concentrations,
         Concept,
+        CountFeatures,
         Covariates,
+        Drift,
         Encoding,
+        Familiar,
+        FamiliarNode,
         Growth,
         LabelCounts,
+        Memory,
+        Moments,
         Priors,
+        RealFeatures,
+        References,
         RowTotals,
         Sampling,
         Schema,
         Structure,
+        Tally,
         TokensPerRow,
         Training,
+        Trend,
         Usual,
         UsualCounts,
         UsualCovariate,
