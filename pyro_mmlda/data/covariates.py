@@ -9,7 +9,7 @@ import pandas as pd
 
 from pyro_mmlda.data.checks import are_distinct_names, check_name
 from pyro_mmlda.data.labels import column_order
-from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.data.matrices import MAX_VALUE, Array
 
 Table: TypeAlias = pd.Series | pd.DataFrame
 
@@ -185,7 +185,8 @@ def _checked(name: str, column: pd.Series, levels: list[str] | None) -> Any:
     if not _is_numeric(column):
         refuse(np.ones(1, bool), "It must be a real number, or in training a category. Convert it.")
     values = column.to_numpy(float)
-    refuse(~(np.abs(values) <= 1e12), "Numbers beyond 1e+12 are not supported. Scale it down.")
+    cure = f"Numbers beyond {MAX_VALUE:g} are not supported. Scale it down."
+    refuse(~(np.abs(values) <= MAX_VALUE), cure)
     return values
 
 

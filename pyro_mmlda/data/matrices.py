@@ -21,6 +21,7 @@ T = TypeVar("T")
 Array: TypeAlias = NDArray[Any]
 Matrix: TypeAlias = Array | sparse.csr_array
 
+MAX_VALUE = 1e12
 _BLOCK_ENTRIES = 1 << 22
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.int32: np.int32}
 _CELLS = Real, Decimal, np.bool_, type(None), type(pd.NA)

@@ -13,6 +13,7 @@ from pyro_mmlda.data.checks import check_name
 from pyro_mmlda.data.covariates import Covariates, Encoding, Table
 from pyro_mmlda.data.labels import column_order
 from pyro_mmlda.data.matrices import (
+    MAX_VALUE,
     Matrix,
     column_holes,
     dense,
@@ -25,8 +26,6 @@ from pyro_mmlda.data.multimodal import MultimodalData, as_multimodal
 
 Kind: TypeAlias = Literal["tokens", "counts", "real"]
 """Tokens are counts whose row total is given, so that a row of zeros observes nothing."""
-
-MAX_VALUE = 1e12
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
 """Multinomials whose probabilities are factorised, and whose rows have their own totals."""
 
-import copy
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
-from pyro.distributions import TorchDistribution, constraints
+from pyro.distributions import constraints
 from torch import Tensor
 
 from pyro_mmlda.data.batch import Values
 from pyro_mmlda.data.sparse_rows import SparseRows
+from pyro_mmlda.distributions.given_proportions import GivenProportions
 from pyro_mmlda.kernels.pieces import grams, mixture_log_kernels
 from pyro_mmlda.kernels.sparse import (
     SMALLEST_PROBABILITY,
@@ -23,14 +23,13 @@ _LEAST_ROOT = 1e-14
 """Keeps a count divided by the square of its probability finite in float32."""
 
 
-class FactorisedMultinomial(TorchDistribution):
+class FactorisedMultinomial(GivenProportions):
     """Counts from (..., categories) `proportions` and (categories, features) `components`.
 
     `log_prob` takes the total from the value, which may be fractional, and dense or `SparseRows`.
     `totals` is what `sample` and `mean` use.
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.independent(constraints.nonnegative, 1)
 
     def __init__(self, proportions: Tensor, components: Tensor, totals: Tensor | float = 1) -> None:
@@ -62,14 +61,6 @@ class FactorisedMultinomial(TorchDistribution):
             value.quickest(self.proportions.dim() > 2) if isinstance(value, SparseRows) else value
         )
         return log_coefficient(value) + self.log_kernel(quickest)
-
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "FactorisedMultinomial":
-        if tuple(batch_shape) == self.batch_shape:
-            return self
-        expanded = copy.copy(self)
-        expanded.proportions = self.proportions.expand(*batch_shape, -1)
-        expanded._batch_shape = torch.Size(batch_shape)
-        return expanded
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         # PyTorch has no sampler for unequal totals, and its cost grows with the total.

@@ -1,25 +1,24 @@
 """A real vector as one token: it draws a category, and comes from that category's normal."""
 
-import copy
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-from pyro.distributions import Categorical, TorchDistribution, constraints
+from pyro.distributions import Categorical, constraints
 from torch import Tensor
 
+from pyro_mmlda.distributions.given_proportions import GivenProportions
 from pyro_mmlda.kernels.normals import STRAY_SCALE, STRAY_SHARE, Normals, with_strays
 
 _MOST_NATS = 12.0
 
 
-class NormalMixture(TorchDistribution):
+class NormalMixture(GivenProportions):
     """`sum_l proportions_l Normal_l`, with the normals in standard units about `centre`.
 
     A value may hold NaN, which is integrated out. One draw in 10,000 is a stray from a broad
     normal, which `mean` and `variance` leave out.
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.real_vector
 
     def __init__(
@@ -44,12 +43,6 @@ class NormalMixture(TorchDistribution):
         means = self.normals.means
         squares = self.proportions @ (self.normals.variances() + means.square())
         return (squares - (self.proportions @ means).square()).clamp_min(0) * self.unit.square()
-
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "NormalMixture":
-        expanded = copy.copy(self)
-        expanded.proportions = self.proportions.expand(*batch_shape, -1)
-        expanded._batch_shape = torch.Size(batch_shape)
-        return expanded
 
     def by_category(self, value: Tensor) -> Tensor:
         """(..., categories): a value's log-density under each."""

@@ -33,6 +33,11 @@ def row_sums(x: SparseRows, values: Tensor) -> Tensor:
     return _weighted_sums(x.row_offsets, x.columns, values, values.new_ones(x.width, 1))[:, 0]
 
 
+def row_frequencies(x: SparseRows) -> SparseRows:
+    """Each row over its total, unless that is 0."""
+    return x.with_values(x.values / row_sums(x, x.values).clamp_min(1e-30)[x.entry_rows()])
+
+
 def mixture_log_kernel(x: SparseRows, proportions: Tensor, components: Tensor) -> Tensor:
     """`(x * log(proportions @ components)).sum(1)`, differentiable in the last two."""
     return _MixtureLogKernel.apply(x, proportions, components.T.contiguous())
@@ -105,7 +110,7 @@ with warnings.catch_warnings(action="ignore", category=UserWarning), torch.devic
     _products_at(torch.tensor([0, 1]), torch.tensor([0]), torch.ones(1, 1), torch.ones(1, 1))
 
 
-# As an operator with a shape rule it stays one node of a trace, which sparse tensors would break.
+# As one operator it hides its sparse tensors, which neither a tape nor the meta device can take.
 _OPERATOR = "pyro_mmlda::products_at"
 torch.library.define(_OPERATOR, "(Tensor offsets, Tensor columns, Tensor a, Tensor b) -> Tensor")
 torch.library.impl(_OPERATOR, ["cpu", "cuda"], _products_at)

@@ -5,7 +5,10 @@ import torch
 from scipy import sparse
 
 from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.data.sparse_rows import SparseRows
+from pyro_mmlda.kernels.admixture import explain
 from pyro_mmlda.kernels.normals import Normals, prior_rows
+from pyro_mmlda.kernels.sparse import transposed_matmul
 from pyro_mmlda.online.moments import TINY, Points
 
 _LEAST_VARIANCE = 1e-5
@@ -19,10 +22,9 @@ def with_tokens(
     Each row's weighted `counts` go to the categories that its (rows, categories) `shares` allow.
     `prior` is the prior's total count in a category.
     """
-    rows = np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr))
-    expected = np.einsum("ek,ke->e", shares[rows], components[:, counts.indices])
-    ratios = sparse.csr_array((counts.data / expected, counts.indices, counts.indptr), counts.shape)
-    added = (ratios.T @ shares).T * components
+    proportions, by_feature = torch.from_numpy(shares), torch.from_numpy(components.T.copy())
+    _, ratios = explain(SparseRows.of(counts, torch.float64), proportions, by_feature)
+    added = transposed_matmul(ratios, proportions).numpy().T * components
     totals = components * (behind[:, None] + prior) + added
     return totals / totals.sum(1, keepdims=True), behind + added.sum(1)
 

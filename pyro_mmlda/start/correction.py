@@ -7,7 +7,7 @@ from torch import Generator, Tensor
 
 from pyro_mmlda.data.batch import Batch
 from pyro_mmlda.data.schema import Schema
-from pyro_mmlda.kernels.sparse import row_sums, transposed_matmul
+from pyro_mmlda.kernels.sparse import row_frequencies, transposed_matmul
 from pyro_mmlda.kernels.subspaces import orthonormal
 from pyro_mmlda.models.effects import ContentEffects
 from pyro_mmlda.start.batch_effects import estimate_effects, least_squares
@@ -53,8 +53,5 @@ def _shifted(view: Counts, design: Tensor, generator: Generator) -> ShiftedCount
     # An effect on the logarithms of counts is curved in their square roots.
     curved = torch.cat([design, design**2], 1)
     points = principal_components(view.features(False), view.observed, MAX_RANK, generator, curved)
-    x = view.x
-    frequencies = x.with_values(x.values / row_sums(x, x.values)[x.entry_rows()].clamp_min(1e-30))
-    return ShiftedCounts(
-        view, design, transposed_matmul(frequencies, least_squares(design).T).T, points
-    )
+    usual = transposed_matmul(row_frequencies(view.x), least_squares(design).T).T
+    return ShiftedCounts(view, design, usual, points)

@@ -11,8 +11,7 @@ from typing import Self
 import torch
 from torch import Generator, Tensor
 
-from pyro_mmlda.data.sparse_rows import SparseRows
-from pyro_mmlda.kernels.sparse import matmul, mixture_log_kernel, row_sums
+from pyro_mmlda.kernels.sparse import matmul, mixture_log_kernel, row_frequencies, row_sums
 from pyro_mmlda.kernels.subspaces import orthonormal
 from pyro_mmlda.start.parts import Parts
 from pyro_mmlda.start.views import Counts
@@ -53,7 +52,7 @@ class Halves:
         bases = orthonormal(torch.cat(directions)).split([len(x) for x in directions])
         products, images = [], []
         for (name, centre), scale, basis in zip(usual.items(), scales.values(), bases, strict=True):
-            a, b = _frequencies(self.first[name].x), _frequencies(self.second[name].x)
+            a, b = row_frequencies(self.first[name].x), row_frequencies(self.second[name].x)
             has_both = (row_sums(a, a.values) * row_sums(b, b.values))[:, None]
             along, onto = centre * scale.square(), basis * scale
             raw = row_sums(a, a.values * b.values * scale[a.columns, 0].square())[:, None]
@@ -84,7 +83,3 @@ class Halves:
             mixture_log_kernel(x.x, shares, parts.frequencies(m).T) for m, x in self.second.items()
         ]
         return torch.stack(terms).sum(0)
-
-
-def _frequencies(x: SparseRows) -> SparseRows:
-    return x.with_values(x.values / row_sums(x, x.values).clamp_min(1)[x.entry_rows()])
