@@ -5,6 +5,7 @@ from scipy import sparse
 from pyro_mmlda import Concept, DeepMMLDA, Training, load
 from pyro_mmlda.data.sample import SampleSize
 from pyro_mmlda.datasets import make_planted
+from pyro_mmlda.posterior import information
 from pyro_mmlda.start import memberships
 
 WIDTH = 20_000
@@ -75,3 +76,11 @@ def test_a_matrix_that_may_be_mapped_is_never_copied_whole(counts, monkeypatch):
     training = Training(1, batch_size=20, early_stopping=False)
     DeepMMLDA(3, training=training, random_state=0).fit(widened(counts, WIDTH))
     assert max(sizes) < len(counts)
+
+
+def test_draws_give_unused_columns_as_little_as_the_fit_does(counts, monkeypatch):
+    monkeypatch.setattr(information, "_LEAST_ROWS", 50)
+    fit = fitted(wide := widened(counts, WIDTH))
+    drawn = fit.to_arviz(wide[:2], groups=["posterior"], n_draws=10).posterior["phi_x"].values
+    expected = fit.components_["x"][:, 30:].sum(1).mean()
+    assert drawn[..., 30:].sum(-1).mean() == pytest.approx(expected, rel=0.5)

@@ -126,7 +126,10 @@ def _update_decoder(
     if isinstance(decoder, Mixture):
         counts = sparse.csr_array(as_scipy(batch.values[name]) * weights.astype(float))
         counts.eliminate_zeros()
-        before, prior = _array(decoder.logits.softmax(-1)) + 1e-30, engine.prior_tokens(name)
+        before, prior = (
+            _array(decoder.logits.softmax(-1)) + 1e-30,
+            engine.feature_priors(name).sum(),
+        )
         components, behind = with_tokens(before, behind, prior, counts, shares)
         _set(decoder.logits, np.log(components))
         return behind

@@ -6,12 +6,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Self
 
+import numpy as np
 import torch
 from pyro import poutine
 from scipy import sparse
 from torch import Tensor, nn
 
 from pyro_mmlda.data.batch import Batch, Batcher
+from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.sample import fingerprint
 from pyro_mmlda.data.schema import Schema
@@ -86,12 +88,14 @@ class AmortizedEngine(Engine):
     def has_own_encoder(self, modality: str) -> bool:
         return modality in self._own_encoders
 
-    def prior_tokens(self, modality: str) -> float:
-        """The prior's counts in a category, of which unused columns may have less than a share."""
-        n_without = self.facts.get("columns_without_prior", {}).get(modality, 0)
-        return self.model.priors.beta[modality] * (
-            self.model.structure.widths[modality] - n_without
-        )
+    def feature_priors(self, modality: str) -> Array:
+        """Each one's prior count. Those that a fit set aside share as much as its others have."""
+        priors = np.full(self.model.structure.widths[modality], self.model.priors.beta[modality])
+        if narrowed := self.facts.get("narrowed", {}).get(modality):
+            used, width = narrowed["used"], narrowed["width"]
+            priors[:width] *= len(used) / (width - len(used))
+            priors[used] = self.model.priors.beta[modality]
+        return priors
 
     def dense_width(self) -> int:
         return sum(
@@ -233,7 +237,8 @@ class AmortizedEngine(Engine):
         kinds = {concept: choices["kind"].value for concept, choices in self.facts["start"].items()}
         parts = [concept for concept, kind in kinds.items() if kind == "parts"]
         bayesian, shared = BayesianModel(engine.model), engine._shared_means()
-        return SharedPosterior(bayesian, parts, engine.blank_batch, shared, experience)
+        priors = {m: torch.from_numpy(self.feature_priors(m)).float() for m in bayesian.decoders}
+        return SharedPosterior(bayesian, parts, engine.blank_batch, shared, experience, priors)
 
     def _shared_sites(self, batch: Batch) -> Sites:
         """The guide's. The model runs too, since a variant may keep their values in attributes."""

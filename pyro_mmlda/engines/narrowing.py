@@ -50,14 +50,11 @@ def widen(
     engine: AmortizedEngine, problem: Problem, used: Mapping[str, Array], start: Start
 ) -> None:
     """Put the unused columns back. Together they have as much of the prior as the used ones."""
-    engine.schema = problem.rows.schema
+    engine.schema, widths = problem.rows.schema, problem.structure.widths
+    engine.facts["narrowed"] = {m: {"used": x, "width": widths[m]} for m, x in used.items()}
     for name, columns in used.items():
-        width, rows = problem.structure.widths[name], start.categories(name, engine.model.priors)
-        tokens = rows.counts().sum(1) / float(start.coverage[name])
-        add_columns(engine, name, width, tokens, columns, len(columns) / (width - len(columns)))
-    engine.facts["columns_without_prior"] = {
-        name: problem.structure.widths[name] - 2 * len(columns) for name, columns in used.items()
-    }
+        tokens = start.categories(name, engine.model.priors).counts().sum(1)
+        add_columns(engine, name, widths[name], tokens / float(start.coverage[name]), columns)
 
 
 def _are_used(rows: Batcher, modality: str) -> Array:

@@ -36,11 +36,11 @@ _CLASSES_AFTER_ALL = {
 
 @torch.no_grad()
 def add_columns(
-    engine: AmortizedEngine, name: str, width: int, tokens: Tensor, places: Array, share: float = 1
+    engine: AmortizedEngine, name: str, width: int, tokens: Tensor, places: Array
 ) -> None:
     """In place, as if they had always been 0. `tokens` are those behind each category.
 
-    The present columns go to `places`, and each new one has a `share` of the usual prior.
+    The present columns go to `places`.
     """
     model = engine.model
     decoder: Any = model.likelihoods[name]
@@ -52,11 +52,11 @@ def add_columns(
             "content have no room. Reserve them as columns of zeros in the first fit."
         )
     old = torch.from_numpy(places).to(model.origin.device)
-    prior = share * model.priors.beta[name]
-    decoder.add_features(width, old, prior, tokens + engine.prior_tokens(name))
+    model.structure = replace(model.structure, widths=model.structure.widths | {name: width})
+    priors = torch.from_numpy(engine.feature_priors(name))
+    decoder.add_features(old, priors, tokens)
     weight = encoder.weight.new_zeros(width, len(tokens)).index_copy_(0, old, encoder.weight)
     encoder.weight = nn.Parameter(weight) if isinstance(encoder, CountEncoder) else weight
-    model.structure = replace(model.structure, widths=model.structure.widths | {name: width})
     engine.guide.invert_decoders()
     if memory := engine.memory:
         tallies = {

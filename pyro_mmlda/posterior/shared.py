@@ -31,9 +31,11 @@ class SharedPosterior:
         blank_batch: Callable[[int], Batch],
         shared: Tensors,
         experience: Experience,
+        feature_priors: Tensors,
     ) -> None:
         """`parts` are the concepts whose rows mix their categories."""
         self.bayesian, model, structure = bayesian, bayesian.model, bayesian.structure
+        self.feature_priors = feature_priors
         self.mixing = Mixing(
             bayesian.parents, list(filter(self._may_leak, parts)), model.prevalence_effects
         )
@@ -52,7 +54,7 @@ class SharedPosterior:
         model = self.bayesian.model
         values: Tensors = {}
         for name, decoder in self.bayesian.decoders.items():
-            values |= decoder.draw_about_estimates(self.usages[name], model.priors.beta[name])
+            values |= decoder.draw_about_estimates(self.usages[name], self.feature_priors[name])
         for effects in (x for x in model.effects().values() if x.site in self.of_content):
             known = effects.contrasts()[0][:, None] * self.of_content[effects.site].float()
             values[effects.site] = effects.moved(

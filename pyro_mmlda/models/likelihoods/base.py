@@ -108,7 +108,7 @@ class BuiltIn(Likelihood):
         """(categories, features) probabilities or means, from values of those sites."""
         raise NotImplementedError
 
-    def draw_about_estimates(self, usage: Usage, beta: float) -> dict[str, Tensor]:
+    def draw_about_estimates(self, usage: Usage, beta: Tensor) -> dict[str, Tensor]:
         """From their posterior, if the rows' proportions were as well known as `usage` says."""
         raise NotImplementedError
 

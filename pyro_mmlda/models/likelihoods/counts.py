@@ -44,25 +44,29 @@ class _Multinomial(BuiltIn):
     def components(self, values: Mapping[str, Tensor]) -> Tensor:
         return values[sites.components(self.modality)]
 
-    def draw_about_estimates(self, usage: Usage, beta: float) -> dict[str, Tensor]:
+    def draw_about_estimates(self, usage: Usage, beta: Tensor) -> dict[str, Tensor]:
         means, tokens = self._means_and_tokens(usage, beta)
         found = means * dist.Gamma(tokens + beta, tokens + beta).sample()
         found = (found / found.sum(1, keepdim=True)).clamp_min(_LEAST_PROBABILITY)
         return {sites.components(self.modality): found}
 
-    def _means_and_tokens(self, usage: Usage, beta: float) -> tuple[Tensor, Tensor]:
+    def _means_and_tokens(self, usage: Usage, beta: Tensor) -> tuple[Tensor, Tensor]:
         """Each probability's posterior mean, and the count that would make it as well known."""
         raise NotImplementedError
 
     def curvature(self, row: FactorisedMultinomial, x: Values) -> Tensor:
         return row.curvature(x)
 
-    def add_features(self, width: int, places: Tensor, prior: float, totals: Tensor) -> None:
-        """Around the old ones' `places`, each with the count `prior` beside a category's total."""
-        logits = self.logits.detach()
-        unseen = (prior / totals.to(logits)).log() + logits.logsumexp(1)
-        self.logits = nn.Parameter(unseen[:, None].repeat(1, width).index_copy_(1, places, logits))
-        wider = logits.new_full(self.logits.shape, prior)
+    def add_features(self, places: Tensor, priors: Tensor, tokens: Tensor) -> None:
+        """Around the old ones' `places`, as if they had been 0 in each category's `tokens`.
+
+        `priors` has the prior count of every feature, old or new.
+        """
+        logits, priors = self.logits.detach(), priors.to(self.logits)
+        totals = tokens.to(logits) + priors[places].sum()
+        unseen = (logits.logsumexp(1) - totals.log())[:, None] + priors.log()
+        self.logits = nn.Parameter(unseen.index_copy_(1, places, logits))
+        wider = priors.repeat(len(logits), 1)
         self.concentration = wider.index_copy_(1, places, self.concentration)
 
     def remember(self, rows: Tensor, length: float) -> None:
@@ -81,11 +85,11 @@ class Mixture(_Multinomial):
             return ShiftedMixture(proportions, phi, totals, shift)
         return MixtureMultinomial(proportions, phi, totals)
 
-    def _means_and_tokens(self, usage: Usage, beta: float) -> tuple[Tensor, Tensor]:
+    def _means_and_tokens(self, usage: Usage, beta: Tensor) -> tuple[Tensor, Tensor]:
         phi = self.logits.softmax(-1)
         variances = (usage.surroundings @ phi + _LEAST_PROBABILITY) / usage.weights
         # Other categories may hide a feature's tokens, and then even an estimate of 0 is unsure.
-        return phi + min(beta, 0.5) * variances.sqrt(), phi.square() / variances
+        return phi + beta.clamp_max(0.5) * variances.sqrt(), phi.square() / variances
 
     def expected(self, draws: Tensor) -> Tensor:
         return super().expected(draws.mean(0, keepdim=True))  # It is linear in the proportions.
@@ -103,7 +107,7 @@ class Product(_Multinomial):
             return ShiftedProduct(proportions, logits, totals, shift)
         return ProductMultinomial(proportions, logits, totals)
 
-    def _means_and_tokens(self, usage: Usage, beta: float) -> tuple[Tensor, Tensor]:
+    def _means_and_tokens(self, usage: Usage, beta: Tensor) -> tuple[Tensor, Tensor]:
         return self.logits.softmax(-1), usage.weights * (usage.surroundings @ self.logits).softmax(
             -1
         )

@@ -90,7 +90,7 @@ class Gaussian(_Real):
     def estimates(self) -> dict[str, Tensor]:
         return dict(zip(self._sites(), self.normals(), strict=True))
 
-    def draw_about_estimates(self, usage: Usage, beta: float) -> dict[str, Tensor]:
+    def draw_about_estimates(self, usage: Usage, beta: Tensor) -> dict[str, Tensor]:
         normals, n_rows = self.normals(), usage.weights
         moves = torch.randn_like(self.moves) / (n_rows + 1).sqrt()
         # A deviation's logarithm is known twice as well as a correlation is.
@@ -161,7 +161,7 @@ class Blend(_Real):
     def estimates(self) -> dict[str, Tensor]:
         return {sites.means(self.modality): self.means}
 
-    def draw_about_estimates(self, usage: Usage, beta: float) -> dict[str, Tensor]:
+    def draw_about_estimates(self, usage: Usage, beta: Tensor) -> dict[str, Tensor]:
         precisions = usage.weights / self._scale().square() + _PRIOR_SCALE**-2
         return {sites.means(self.modality): dist.Normal(self.means, precisions.rsqrt()).sample()}
 
