@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
-from torch.nn.functional import one_hot
 
 from pyro_mmlda.data.sample import draw_from_each
 from pyro_mmlda.start.aspects import Aspect
 from pyro_mmlda.start.embedding import MAX_RANK, principal_components
+from pyro_mmlda.start.one_hot import hardened
 
 _MOST_WEIGHING_ROWS = 600
 """Each step of the weighing inverts a matrix of so many labelled rows."""
@@ -43,7 +43,7 @@ def spread_labels(
         scores = points @ (points[some].T @ coefficients) + coefficients.sum(0)
         points = principal_components(points, present, 2 * MAX_RANK, generator)
         scores[present] = _self_trained(points[present], scores[present], given[present])
-        guessed = one_hot(scores.argmax(1), given.shape[1]) * present[:, None]
+        guessed = hardened(scores) * present[:, None]
         members = given.where(labelled[:, None], guessed)
     return Spread(members, (says / says.sum()).tolist())
 
