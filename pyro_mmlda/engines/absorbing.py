@@ -96,7 +96,8 @@ class Absorber:
             if structure.children[node]:
                 _update_link(old, new, node, old.memory.tallies[node], tally)
         new.guide.invert_decoders()
-        new.memory, self.engine = Memory(tallies, amounts), new
+        new.remember(Memory(tallies, amounts))
+        self.engine = new
 
     def _place_labelled(self, concept: str, sorting: Sorting, labels: LabelCodes) -> None:
         record = self.label_counts.get(concept, LabelCounts.empty())
@@ -125,8 +126,11 @@ def _update_decoder(
     if isinstance(decoder, Mixture):
         counts = sparse.csr_array(as_scipy(batch.values[name]) * weights.astype(float))
         counts.eliminate_zeros()
-        before, beta = _array(decoder.logits.softmax(-1)) + 1e-30, engine.model.priors.beta[name]
-        components, behind = with_tokens(before, behind, beta, counts, shares)
+        before, prior = (
+            _array(decoder.logits.softmax(-1)) + 1e-30,
+            engine.feature_priors(name).sum(),
+        )
+        components, behind = with_tokens(before, behind, prior, counts, shares)
         _set(decoder.logits, np.log(components))
         return behind
     normals, behind = with_vectors(decoder.normals(), behind, points, shares * weights)

@@ -6,12 +6,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Self
 
+import numpy as np
 import torch
 from pyro import poutine
 from scipy import sparse
 from torch import Tensor, nn
 
 from pyro_mmlda.data.batch import Batch, Batcher
+from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.multimodal import MultimodalData
 from pyro_mmlda.data.sample import fingerprint
 from pyro_mmlda.data.schema import Schema
@@ -44,15 +46,20 @@ _N_EXPORTED_DRAWS = 200
 
 class AmortizedEngine(Engine):
     model: DeepModel
-    memory: Memory | None
-    """What `partial_fit` needs, if it has a closed form."""
     nuts_shares = False
 
     def __init__(self, schema: Schema, guide: DeepGuide) -> None:
         super().__init__(schema, guide.model, {})
         self.guide = guide
-        self.register_module("memory", None)
         self._own_encoders = {m for m, e in guide.encoders.items() if isinstance(e, UserEncoder)}
+
+    @property
+    def memory(self) -> Memory | None:
+        """What `partial_fit` needs, if it has a closed form."""
+        return self.facts.get("memory")
+
+    def remember(self, memory: Memory) -> None:
+        self.facts["memory"] = memory
 
     def complete(self, batch: Batch) -> Self:
         """Add what the model, as far as it is built, turns out to need on some typical rows."""
@@ -80,6 +87,15 @@ class AmortizedEngine(Engine):
 
     def has_own_encoder(self, modality: str) -> bool:
         return modality in self._own_encoders
+
+    def feature_priors(self, modality: str) -> Array:
+        """Each one's prior count. Those that a fit set aside share as much as its others have."""
+        priors = np.full(self.model.structure.widths[modality], self.model.priors.beta[modality])
+        if narrowed := self.facts.get("narrowed", {}).get(modality):
+            used, width = narrowed["used"], narrowed["width"]
+            priors[:width] *= len(used) / (width - len(used))
+            priors[used] = self.model.priors.beta[modality]
+        return priors
 
     def dense_width(self) -> int:
         return sum(
@@ -221,7 +237,8 @@ class AmortizedEngine(Engine):
         kinds = {concept: choices["kind"].value for concept, choices in self.facts["start"].items()}
         parts = [concept for concept, kind in kinds.items() if kind == "parts"]
         bayesian, shared = BayesianModel(engine.model), engine._shared_means()
-        return SharedPosterior(bayesian, parts, engine.blank_batch, shared, experience)
+        priors = {m: torch.from_numpy(self.feature_priors(m)).float() for m in bayesian.decoders}
+        return SharedPosterior(bayesian, parts, engine.blank_batch, shared, experience, priors)
 
     def _shared_sites(self, batch: Batch) -> Sites:
         """The guide's. The model runs too, since a variant may keep their values in attributes."""

@@ -36,11 +36,11 @@ _CLASSES_AFTER_ALL = {
 
 @torch.no_grad()
 def add_columns(
-    engine: AmortizedEngine, name: str, width: int, tokens: Tensor, places: Array, share: float = 1
+    engine: AmortizedEngine, name: str, width: int, tokens: Tensor, places: Array
 ) -> None:
     """In place, as if they had always been 0. `tokens` are those behind each category.
 
-    The present columns go to `places`, and each new one has a `share` of the usual prior.
+    The present columns go to `places`.
     """
     model = engine.model
     decoder: Any = model.likelihoods[name]
@@ -52,16 +52,17 @@ def add_columns(
             "content have no room. Reserve them as columns of zeros in the first fit."
         )
     old = torch.from_numpy(places).to(model.origin.device)
-    decoder.add_features(width, old, model.priors.beta[name], tokens, share)
+    model.structure = replace(model.structure, widths=model.structure.widths | {name: width})
+    priors = torch.from_numpy(engine.feature_priors(name))
+    decoder.add_features(old, priors, tokens)
     weight = encoder.weight.new_zeros(width, len(tokens)).index_copy_(0, old, encoder.weight)
     encoder.weight = nn.Parameter(weight) if isinstance(encoder, CountEncoder) else weight
-    model.structure = replace(model.structure, widths=model.structure.widths | {name: width})
     engine.guide.invert_decoders()
     if memory := engine.memory:
         tallies = {
             node: tally.widened(name, width, places) for node, tally in memory.tallies.items()
         }
-        engine.memory = Memory(tallies, memory.amounts)
+        engine.remember(Memory(tallies, memory.amounts))
 
 
 @torch.no_grad()
@@ -102,7 +103,7 @@ def with_modalities(
     assert old.memory is not None
     empty = blank_memory(new)
     tallies = {n: tally.extended(empty.tallies[n]) for n, tally in old.memory.tallies.items()}
-    new.memory = Memory(tallies, empty.amounts | old.memory.amounts)
+    new.remember(Memory(tallies, empty.amounts | old.memory.amounts))
     return new
 
 
@@ -132,7 +133,7 @@ def with_sizes(old: AmortizedEngine, blank: Blank, sizes: Mapping[str, int]) -> 
         amounts[name] = np.zeros(structure.total_categories(name))
         amounts[name][places] = behind
         _carry_categories(old, new, name, torch.from_numpy(places), torch.from_numpy(behind))
-    new.memory = Memory(old.memory.tallies, amounts)
+    new.remember(Memory(old.memory.tallies, amounts))
     return new
 
 

@@ -5,24 +5,27 @@ import torch
 from scipy import sparse
 
 from pyro_mmlda.data.matrices import Array
+from pyro_mmlda.data.sparse_rows import SparseRows
+from pyro_mmlda.kernels.admixture import explain
 from pyro_mmlda.kernels.normals import Normals, prior_rows
+from pyro_mmlda.kernels.sparse import transposed_matmul
 from pyro_mmlda.online.moments import TINY, Points
 
 _LEAST_VARIANCE = 1e-5
 
 
 def with_tokens(
-    components: Array, behind: Array, beta: float, counts: sparse.csr_array, shares: Array
+    components: Array, behind: Array, prior: float, counts: sparse.csr_array, shares: Array
 ) -> tuple[Array, Array]:
     """A step of online EM: the (categories, features) probabilities, and the tokens behind each.
 
     Each row's weighted `counts` go to the categories that its (rows, categories) `shares` allow.
+    `prior` is the prior's total count in a category.
     """
-    rows = np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr))
-    expected = np.einsum("ek,ke->e", shares[rows], components[:, counts.indices])
-    ratios = sparse.csr_array((counts.data / expected, counts.indices, counts.indptr), counts.shape)
-    added = (ratios.T @ shares).T * components
-    totals = components * (behind[:, None] + beta * counts.shape[1]) + added
+    proportions, by_feature = torch.from_numpy(shares), torch.from_numpy(components.T.copy())
+    _, ratios = explain(SparseRows.of(counts, torch.float64), proportions, by_feature)
+    added = transposed_matmul(ratios, proportions).numpy().T * components
+    totals = components * (behind[:, None] + prior) + added
     return totals / totals.sum(1, keepdims=True), behind + added.sum(1)
 
 
