@@ -7,6 +7,7 @@ import torch
 from pyro_mmlda import RSBMMLDA, DeepMMLDA, TokensPerRow, Training
 from pyro_mmlda.data import epochs
 from pyro_mmlda.datasets import make_planted
+from pyro_mmlda.engines import stages
 from pyro_mmlda.models.likelihoods import Mixture
 from pyro_mmlda.svi import loop
 from pyro_mmlda.svi.tape import Tape
@@ -58,8 +59,17 @@ class Mine(Mixture):
 
 
 class Wayward(Mixture):
+    def __init__(self, read):
+        super().__init__()
+        self.read = read
+
     def forward(self, proportions, totals):
-        return super().forward(proportions if proportions.max() < 2 else -proportions, totals)
+        return super().forward(proportions * self.read(proportions.detach()), totals)
+
+
+class Recurrent(torch.nn.LSTM):
+    def forward(self, rows):
+        return super().forward(rows.unflatten(1, (4, -1)))[0]
 
 
 @pytest.mark.parametrize(
@@ -83,15 +93,36 @@ def test_only_long_runs_of_built_in_models_are_captured_unasked(
 
 
 @on_each_device
-def test_a_step_that_cannot_be_captured_goes_on_as_usual(device, planted):
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x.max().item(),
+        lambda x: x[0].tolist()[0],
+        lambda x: float(x.numpy(force=True).max()),
+        lambda x: x.to_sparse().to_dense(),
+    ],
+)
+def test_a_step_that_cannot_be_captured_goes_on_as_usual(device, read, planted):
     def losses(capture):
         training = Training(5, early_stopping=False, capture=capture)
-        model = DeepMMLDA(3, likelihoods={"x": Wayward()}, training=training, device=device)
+        model = DeepMMLDA(3, likelihoods={"x": Wayward(read)}, training=training, device=device)
         return model.set_params(random_state=0).fit(planted.X["m0"]).history_["loss"]
 
     with pytest.warns(UserWarning, match="without capture"):
         failed = losses(True)
     np.testing.assert_allclose(failed, losses(False), rtol=1e-4)
+
+
+def test_a_users_recurrent_encoder_can_be_captured(planted, runs_in_python, monkeypatch):
+    def losses(capture):
+        training = Training(5, early_stopping=False, capture=capture)
+        model = DeepMMLDA(3, encoders={"x": encoder}, training=training, random_state=0)
+        return model.set_params(device="cpu").fit(planted.X["m0"]).history_["loss"]
+
+    monkeypatch.setattr(stages, "_TEACHING_STEPS", 2)
+    encoder = Recurrent(100, 3, batch_first=True)
+    np.testing.assert_allclose(losses(True), losses(False), rtol=1e-4)
+    assert len(runs_in_python) == (2 + 1) + (2 + 5)
 
 
 def test_a_tape_follows_views_and_writes_in_place():

@@ -205,9 +205,10 @@ class MultimodalData:
         """
         fingerprint = hashlib.sha256()
         for name, matrix in sorted(self.matrices.items()):
-            entries = sparse.coo_array(matrix.reshape(len(self), -1).astype(float))
-            entries.sum_duplicates()
-            entries.eliminate_zeros()
+            rows = sparse.csr_array(matrix.reshape(len(self), -1).astype(float))
+            rows.sum_duplicates()
+            rows.eliminate_zeros()
+            entries = rows.tocoo()
             entries.data[np.isnan(entries.data)] = np.nan  # NaN has many patterns of bits.
             fingerprint.update(name.encode() + np.stack([*entries.coords, entries.data]).tobytes())
         for name, table in sorted(self.tables.items()):

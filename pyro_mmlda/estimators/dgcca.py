@@ -77,8 +77,8 @@ class DGCCA(CCAEstimator):
         noise: The standard deviation of the noise that training adds to the standardised inputs.
             The goal sets the default.
         training: A `Training`, with the options of SVI.
-        device: A PyTorch device. "auto" takes a CUDA device if there is one.
-        random_state: The seed. One integer always gives one result.
+        device: A PyTorch device. "auto" takes a GPU if there is one and the work is large.
+        random_state: The seed. On a CPU, one integer always gives one result.
 
     Attributes:
         correlations_: Each component's correlation on held-out rows.

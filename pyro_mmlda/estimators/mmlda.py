@@ -49,8 +49,8 @@ class DeepMMLDA(TopicEstimator):
             `TokensPerRow` gives row lengths, and None takes the data as it is.
         priors: A `Priors`, with the concentrations of the priors.
         training: A `Training`, with the options of SVI.
-        device: A PyTorch device. "auto" takes a CUDA device if there is one.
-        random_state: The seed. One integer always gives one result.
+        device: A PyTorch device. "auto" takes a GPU if there is one and the work is large.
+        random_state: The seed. On a CPU, one integer always gives one result.
 
     Attributes:
         components_: For each modality, its features in each category.
@@ -274,7 +274,7 @@ class GibbsMMLDA(TopicEstimator):
         priors: A `Priors`, with the concentrations of the Dirichlet priors.
         sampling: A `Sampling`. Unless it gives lengths, the chains run until they converge, or warn
             that they have not.
-        random_state: The seed. One integer always gives one result.
+        random_state: The seed. On a CPU, one integer always gives one result.
 
     Predictions use the chain that fits best. Beside the attributes of `DeepMMLDA`, a fit has
     `draws_`, and `diagnostics_` to say whether the chains have converged.

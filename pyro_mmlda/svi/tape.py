@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tag, Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Results: TypeAlias = Sequence[Tensor | None]
@@ -25,12 +26,35 @@ class _Operation(NamedTuple):
     """Each is a set of storages, so that all views of a tensor count as one."""
 
 
+class _Exports(TorchFunctionMode):
+    """Notes the tensors whose values are read by a route that is not an operation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+            self.tensors.append(args[0])
+        return func(*args, **kwargs or {})
+
+
 class Tape(TorchDispatchMode):
     """Records the operations that are run within it."""
 
     def __init__(self) -> None:
         super().__init__()
         self.operations: list[_Operation] = []
+        self._exports = _Exports()
+        self._has_other_layouts = False
+
+    def __enter__(self) -> "Tape":
+        self._exports.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._exports.__exit__(*error)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -41,7 +65,9 @@ class Tape(TorchDispatchMode):
         if func is torch.ops.aten.lift_fresh.default:
             func = torch.ops.aten.clone.default  # Or a replay could overwrite a literal for good.
         result = func(*args, **options)
-        if func.is_view or Tag.inplace_view in func.tags:
+        if any(x.layout != torch.strided for x in _tensors([args, result, *options.values()])):
+            self._has_other_layouts = True
+        if self._has_other_layouts or func.is_view or Tag.inplace_view in func.tags:
             return result
         read, overwritten = _storages([args, *options.values()]), set()
         if (schema := func._schema).is_mutable:
@@ -58,16 +84,22 @@ class Tape(TorchDispatchMode):
 
     def replay(self, variables: Iterable[Tensor], results: Results) -> Callable[[], Results]:
         """A function that computes `results` anew, from the present values of `variables`."""
-        operations = self._changing(_storages(list(variables)))
+        if self._has_other_layouts:
+            raise RuntimeError("PyTorch's sparse tensors cannot be recorded.")
+        changing = _storages(list(variables))
+        operations = self._changing(changing)
+        if _storages(self._exports.tensors) & changing:
+            raise RuntimeError("A tensor's values leave PyTorch, as for a list or for NumPy.")
         for operation in filter(_reads_on_the_host, operations):
             raise RuntimeError(f"{operation.function} makes the path depend on the values.")
         operations = _needed(operations, _storages(results))
-        return torch.inference_mode()(_Source(operations, results).compiled())
+        # Autograd is left out, but an RNN keeps its workspace only if gradients seem to be on.
+        return torch.inference_mode()(torch.enable_grad()(_Source(operations, results).compiled()))
 
     def _changing(self, changing: set[int]) -> list[_Operation]:
-        """The operations whose results may differ from one replay to the next."""
+        """The operations whose results may differ between replays. Adds them to `changing`."""
         temporary = set().union(*(x.created for x in self.operations))
-        changing = changing.union(*(x.overwritten - temporary for x in self.operations))
+        changing.update(*(x.overwritten - temporary for x in self.operations))
         # What is overwritten must be made anew, so a pass may bring in earlier operations.
         while True:
             n_known, read, found = len(changing), set[int](), []
