@@ -13,7 +13,7 @@ from pyro_mmlda import Concept, GibbsKernel, GibbsMMLDA, Priors, Sampling, match
 from pyro_mmlda.datasets import make_planted
 from pyro_mmlda.kernels.assignments import assign
 from pyro_mmlda.kernels.dirichlets import draw_gammas
-from pyro_mmlda.mcmc import sweeps
+from pyro_mmlda.mcmc import matching, sweeps
 from pyro_mmlda.mcmc.matching import renumber
 
 PRIORS = Priors(alpha=0.6, alpha_c=0.3, beta=0.4)
@@ -92,6 +92,16 @@ def test_gammas_have_their_distribution(shape):
     ):
         assert stats.kstest(column, stats.gamma(each).cdf).pvalue > 1e-3
         assert (column > 1).mean() == pytest.approx(stats.gamma(each).sf(1), rel=0.12)
+
+
+def test_many_categories_are_matched_through_noise():
+    rng = np.random.default_rng(0)
+    topics, order = rng.dirichlet([0.1] * 300, 600), rng.permutation(600)
+    noisy = np.array([rng.dirichlet(100 * topic + 0.01) for topic in topics])[order]
+    noisy[:300] = rng.dirichlet([1] * 300, 300)  # Half of them are unused.
+    found = matching._best_order([(torch.from_numpy(topics), torch.from_numpy(noisy))]).numpy()
+    assert sorted(found) == list(range(600))
+    assert (found[order[300:]] == np.arange(300, 600)).all()
 
 
 def test_the_number_of_threads_does_not_change_the_chain(planted, monkeypatch):

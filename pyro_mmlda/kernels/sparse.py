@@ -40,7 +40,8 @@ def row_frequencies(x: SparseRows) -> SparseRows:
 
 def mixture_log_kernel(x: SparseRows, proportions: Tensor, components: Tensor) -> Tensor:
     """`(x * log(proportions @ components)).sum(1)`, differentiable in the last two."""
-    return _MixtureLogKernel.apply(x, proportions, components.T.contiguous())
+    # PyTorch transposes a matrix on one thread, but a stack of them on all.
+    return _MixtureLogKernel.apply(x, proportions, components.T[None].contiguous().squeeze(0))
 
 
 def products_at(x: SparseRows, left: Tensor, right: Tensor) -> Tensor:

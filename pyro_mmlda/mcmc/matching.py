@@ -2,16 +2,20 @@
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from pyro_mmlda.data.matrices import Array
 from pyro_mmlda.data.structure import Structure
 from pyro_mmlda.kernels.normals import Normals
 from pyro_mmlda.mcmc.sampling import Draws
 from pyro_mmlda.models import sites
 from pyro_mmlda.models.dirichlet import DirichletModel
 from pyro_mmlda.models.sampled_normals import diagonal_blocks
+
+_MOST_PAIRED_EXACTLY = 200
 
 
 def match_draws(draws: Draws, model: DirichletModel, chain: int) -> None:
@@ -95,4 +99,23 @@ def _best_order(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
     affinity = torch.stack(
         [ours.to(theirs).sqrt() @ theirs.sqrt().T for ours, theirs in pairs]
     ).sum(0)
-    return torch.from_numpy(linear_sum_assignment(affinity.numpy(), maximize=True)[1])
+    return torch.from_numpy(_paired(affinity.numpy()))
+
+
+def _paired(affinity: Array) -> Array:
+    """For each row, a column of its own.
+
+    The best pairing takes cubic time, so among many, those that prefer each other are paired first.
+    """
+    partners, rows = np.empty(len(affinity), int), np.arange(len(affinity))
+    columns = rows
+    while len(rows) > _MOST_PAIRED_EXACTLY:
+        # Without this, a few columns that suit every row would leave few mutual pairs.
+        affinity = affinity - affinity.mean(0) - affinity.mean(1, keepdims=True)
+        choices = affinity.argmax(1)
+        is_mutual = affinity.argmax(0)[choices] == np.arange(len(rows))
+        partners[rows[is_mutual]] = columns[choices[is_mutual]]
+        rows, columns = rows[~is_mutual], np.delete(columns, choices[is_mutual])
+        affinity = np.delete(affinity[~is_mutual], choices[is_mutual], 1)
+    partners[rows] = columns[linear_sum_assignment(affinity, maximize=True)[1]]
+    return partners
