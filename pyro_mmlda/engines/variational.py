@@ -56,6 +56,7 @@ from pyro_mmlda.svi.training import Record, Training
 _MAX_TRAINING_ROWS, _MAX_TRAINING_ENTRIES = 16_384, 2_000_000
 _PRETRAINING_STEPS, _ADAPTING_STEPS, _PARTIAL_STEPS = 20, 40, 30
 _HIDING = 0.1
+_USUAL_CATEGORIES = 50
 _VARIANT_STOPPING = {"patience": 50, "tolerance": 0.02}
 """Effects on prevalence, and what a variant adds, are not at the start and gain little a step."""
 
@@ -114,6 +115,9 @@ class VariationalFitter:
         is_variant = guide.follows or self.model_class is not DeepModel
         if is_variant or engine.schema.covariates.prevalence:
             training = training.with_defaults(**_VARIANT_STOPPING)
+        # The loss has a term for each category, so with many it never levels off as closely.
+        excess = max(1, max(start.structure.n_categories.values()) / _USUAL_CATEGORIES)
+        training = training.with_defaults(tolerance=DEFAULTS["tolerance"] * excess)
         loop = SVILoop(engine.model, guide, training, engine.is_built_in(), problem.checkpoint)
         loop.history, loop.refresh = sizing.history, guide.invert_decoders
         epochs = self._epochs(engine, problem.rows)
