@@ -29,7 +29,7 @@ def assign(
     # For each of a row's tokens that has no class yet: its column, and the odds still to pass.
     waiting = np.empty(_MOST_WAITING + MANY_TOKENS, np.uint32)
     thresholds, spans = np.empty(len(waiting)), np.empty(len(waiting))
-    order = np.empty(n_classes + 1, np.uint32)
+    order = np.zeros(n_classes + 1, np.uint32)
     for row in range(n_rows):
         shares, entry = proportions[row], offsets[row]
         _order_roughly(shares, order)
