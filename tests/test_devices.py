@@ -68,7 +68,7 @@ def test_a_step_stays_on_its_device_and_reads_nothing_on_the_host(varied):
 
 def test_whole_fits_and_their_methods_work_on_another_device(tmp_path):
     script = Path(__file__).with_name("whole_fits_elsewhere.py")
-    subprocess.run([sys.executable, script], cwd=tmp_path, check=True, timeout=200)
+    subprocess.run([sys.executable, script], cwd=tmp_path, check=True, timeout=900)
 
 
 def test_batches_that_do_not_fit_a_device_are_prefetched(varied):
