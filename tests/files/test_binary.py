@@ -155,7 +155,8 @@ def test_sparse_offsets_that_fall_back_to_0_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content", [pickle.dumps(IMAGE), b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", gzip.compress(b"5,1\n")]
+    "content",
+    [pickle.dumps(IMAGE), b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", gzip.compress(b"5,1\n", mtime=0)],
 )
 def test_an_unknown_binary_file_is_called_that(tmp_path, content):
     (tmp_path / "a.dat").write_bytes(content)
