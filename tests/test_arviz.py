@@ -1,5 +1,6 @@
 """These run under ArviZ 0.23 and 1.x alike."""
 
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import arviz as az
@@ -12,6 +13,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 import xarray
+from packaging.version import Version
 
 from pyro_mmlda import (
     Concept,
@@ -239,6 +241,8 @@ def test_compare_gives_the_table_of_arviz(spread):
     if IS_ARVIZ_1:
         theirs["elpd_diff"] *= -1
         theirs["se"] *= np.sqrt(39 / 40)
+        if Version(version("arviz-stats")) >= Version("1.4"):  # It divides by n - 1 here too.
+            theirs["dse"] *= np.sqrt(39 / 40)
     pd.testing.assert_frame_equal(ours.drop(columns="weight"), theirs[ours.columns.drop("weight")])
     np.testing.assert_allclose(ours["weight"], theirs["weight"], atol=0.01)
 
